@@ -169,3 +169,11 @@ def test_calibration_lets_go_of_the_samples_that_it_has_streamed():
     exported = torch.export.export(nn.Tanh(), (torch.randn(1, 64),))
     assert build(exported, data(), None, Options(resolve()), []).report.samples == 300
     assert most <= KEPT_SAMPLES + 3
+
+
+def test_loud_samples_that_come_late_set_the_ranges():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3)).requires_grad_(False)
+    quiet, loud = torch.randn(32, 1, 3, 24, 24), 5 * torch.randn(41, 1, 3, 24, 24)
+    result = ethosc.compile(model, iter([*quiet, *loud[1:]]))
+    assert sqnr(model(loud[0]), ethosc.simulate(result.pte, [loud[0].numpy()])[0]) > 30

@@ -36,6 +36,7 @@ class Calibration:
     def observe(self, samples: Iterable[Sequence[Tensor]]) -> None:
         for inputs in samples:
             self.count += 1
+            self._best.clear()
             for call, value in self.structure.model.trace(inputs):
                 if call in self.ranges:
                     self.ranges[call].observe(value)

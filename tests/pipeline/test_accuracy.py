@@ -177,3 +177,15 @@ def test_loud_samples_that_come_late_set_the_ranges():
     quiet, loud = torch.randn(32, 1, 3, 24, 24), 5 * torch.randn(41, 1, 3, 24, 24)
     result = ethosc.compile(model, iter([*quiet, *loud[1:]]))
     assert sqnr(model(loud[0]), ethosc.simulate(result.pte, [loud[0].numpy()])[0]) > 30
+
+
+def test_a_channel_that_wakes_late_keeps_its_range_under_relu6():
+    model = nn.Sequential(nn.Conv1d(8, 8, 1, bias=False), nn.ReLU6(), nn.Conv1d(8, 8, 1, groups=8))
+    model.requires_grad_(False)[0].weight.copy_(torch.eye(8)[..., None])
+    model[2].weight.fill_(1)[0] = 0.01
+    model[2].bias.zero_()
+    torch.manual_seed(0)
+    early, late = torch.rand(2, 32, 1, 8, 64) * 5
+    early[:, :, 1:] /= 50
+    result = ethosc.compile(model, [*early, *late[1:]], precision={"0": "int8"})
+    assert sqnr(model(late[0]), ethosc.simulate(result.pte, [late[0].numpy()])[0]) > 30

@@ -15,7 +15,7 @@ from ethosc.frontend.layers import Layer
 from ethosc.frontend.model import Call, Model, aten
 
 MAX_GAIN = 16.0
-_SCALE_FREE = {aten.relu.default, aten.leaky_relu.default, aten.relu6.default}
+_SCALE_FREE = {aten.relu.default, aten.leaky_relu.default}
 _POOLS = {aten.max_pool1d.default, aten.max_pool2d.default}
 
 
@@ -56,9 +56,7 @@ def _link(model: Model, call: Call) -> tuple[Call, Layer] | None:
 
 
 def _commutes(call: Call, layer: Layer) -> bool:
-    """ReLU6 does as far as it matters: no channel rises above the largest, which is within it."""
-    if call.op is aten.hardtanh.default:
-        return call.args[1] == 0
+    """ReLU6 does not: a channel that is scaled up would reach its ceiling sooner."""
     spatial = call.op in _POOLS and layer.call.op is not aten.linear.default
     return call.op in _SCALE_FREE or (spatial and layer.output_axis == 1)
 

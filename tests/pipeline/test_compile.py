@@ -188,3 +188,17 @@ def test_a_tensor_past_the_limit_is_refused_before_it_is_made():
 def test_a_shape_that_depends_on_the_data_is_refused():
     with pytest.raises(ethosc.Error, match="depends on the data"):
         ethosc.compile(Fn(lambda x: x[x > 0] * 2), samples_for((1, 8)))
+
+
+def test_a_write_to_a_tensor_that_is_no_buffer_is_not_dropped():
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.memory = [torch.zeros(2, 4)]
+
+        def forward(self, x):
+            self.memory[0][1:].add_(x)
+            return self.memory[0] * 2
+
+    with pytest.raises(ethosc.Error, match="keeps state"):
+        ethosc.compile(Summing(), samples_for((1, 4)))

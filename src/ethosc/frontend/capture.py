@@ -41,6 +41,10 @@ _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 def capture(program: ExportedProgram) -> Model:
     """Parameters become constants. Dynamic shapes become those of the example inputs."""
+    # Functionalizing drops a write to a lifted constant, so this must come first.
+    signature = program.graph_signature
+    stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+    mutation.refuse_state(program.graph_module, stored, signature.buffers_to_mutate)
     if mutation.needs_functionalizing(program.graph_module):
         program = program.run_decompositions({})
     state = _stored(program)

@@ -22,6 +22,12 @@ class Limits:
     """Channels are stored, and processed, in groups of this many."""
     table_memory: bool = True
     """Tables have RAM of their own. Without it, Vela's MATMUL and TRANSPOSE mishandle them."""
+    int16_multiplier_bits: int = 31
+    """Of the multiplier that follows a convolution of int16."""
+    scales_every_result: bool = False
+    """A maximum or a copy ends in a scale too, so Vela fuses a RESCALE into those."""
+    chains: bool = False
+    """Elementwise operations can take a result without its passing through memory."""
     transpose: bool = False
     """Can put three axes in any order in one operation."""
     gather: bool = False
@@ -39,5 +45,12 @@ class Limits:
 LIMITS = {
     "u55": Limits(),
     "u65": Limits(),
-    "u85": Limits(transpose=True, gather=True, resize=True),
+    "u85": Limits(
+        int16_multiplier_bits=15,
+        scales_every_result=True,
+        chains=True,
+        transpose=True,
+        gather=True,
+        resize=True,
+    ),
 }

@@ -7,14 +7,26 @@ from collections.abc import Callable
 from ethosc import ir
 from ethosc.ir import INT8, INT16, INT32, Node
 from ethosc.target import Limits
+from ethosc.transform.chains import break_chain
 from ethosc.transform.rewrite import Rules, Uses, rewired
 
 _everywhere = Rules()
-_without_table_memory = Rules(_everywhere)
+_without_table_memory = Rules()
+_with_short_multipliers = Rules()
+_with_every_result_scaled = Rules()
+_with_chains = Rules()
+_with_chains.rule(ir.Table)(break_chain)
 
 
 def avoid_hazards(graph: ir.Graph, limits: Limits) -> ir.Graph:
-    return (_everywhere if limits.table_memory else _without_table_memory)(_keep_outputs(graph))
+    wanted = {
+        _with_every_result_scaled: limits.scales_every_result,
+        _everywhere: True,
+        _without_table_memory: not limits.table_memory,
+        _with_short_multipliers: limits.int16_multiplier_bits < 31,
+        _with_chains: limits.chains,
+    }
+    return Rules(*(rules for rules, applies in wanted.items() if applies))(_keep_outputs(graph))
 
 
 def _keep_outputs(graph: ir.Graph) -> ir.Graph:
@@ -139,3 +151,27 @@ def unfuse_table(node: Node[ir.Table], uses: Uses) -> Node | None:
     """Vela fuses a table into a transpose, and then loads it past the end of the NPU's RAM."""
     (x,) = node.inputs
     return node.op(ir.Copy()(x)) if ir.past_reshape(x).match(ir.Transpose) else None
+
+
+@_with_short_multipliers.rule(ir.Rescale)
+def keep_long_multiplier(node: Node[ir.Rescale], uses: Uses) -> Node | None:
+    """Vela fuses a rescale into an unscaled convolution of int16, and keeps only the low 15 bits
+    of its multiplier. The copy is chained to the convolution, and takes the rescale instead."""
+
+    def truncates(x: Node) -> bool:
+        return isinstance(x.op, ir.Conv) and x.inputs[0].dtype is INT16 and x.op.out.is_unit
+
+    return None if node.op.out.is_unit else _with_copies(node, truncates)
+
+
+@_with_every_result_scaled.rule(ir.Rescale)
+def widen_as_product(node: Node[ir.Rescale], uses: Uses) -> Node | None:
+    """Vela fuses a rescale to a wider type into an unscaled op, and clamps the scaled result to
+    the narrow type. A product with 1 is not fused."""
+    (x,), op = node.inputs, node.op
+    source = ir.past_reshape(x)
+    out = getattr(source.op, "out", None)
+    unscaled = source.inputs and (out is None or (out.is_unit and not out.zero_point))
+    if node.dtype.bits > x.dtype.bits and unscaled and not op.zero_point and not op.out.is_unit:
+        return ir.Mul((0, 0), op.out)(x, ir.scalar(1, x))
+    return None

@@ -1,0 +1,109 @@
+"""Tables in a chain of operations, which the U85 runs as one.
+
+Vela loads all of a chain's tables before it starts. An int16 table fills the table RAM, so it and
+any other table of its chain overwrite each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ethosc import ir
+from ethosc.ir import INT16, Node, Shape
+from ethosc.target import Limits
+from ethosc.transform.rewrite import Uses
+from ethosc.transform.shapes import divisors, regroup
+
+MAX_CHAIN = 4
+
+_ELEMENTWISE = (ir.Binary, ir.Copy, ir.LeadingZeros)
+_FUSED = (ir.Reshape, ir.Rescale, ir.Clamp, ir.Table)
+"""Vela may make these part of the operation before or after them."""
+
+
+def shares_table_ram(table: Node[ir.Table], uses: Uses) -> bool:
+    """Whether Vela may chain this table to an earlier one that does not fit beside it."""
+    run = _fused_run(table.inputs[0], table, uses)
+    # An operation takes one activation. A second one starts a new chain.
+    if not run or any(x.match(ir.Table) for x in run):
+        return False
+    return any(
+        INT16 in (table.inputs[0].dtype, other.inputs[0].dtype)
+        and not np.array_equal(other.op.entries, table.op.entries)
+        for other in _earlier_tables(run[-1], uses, MAX_CHAIN - 1)
+    )
+
+
+def break_chain(table: Node[ir.Table], uses: Uses) -> Node | None:
+    """Only this chain is broken, and where possible without an operation more."""
+    if not shares_table_ram(table, uses):
+        return None
+    return _in_another_shape(table, uses) or _after_pooling(table)
+
+
+def _after_pooling(table: Node[ir.Table]) -> Node:
+    """A pooling starts a new chain, and one of a single element changes nothing."""
+    pixels = ir.reshape(table.inputs[0], -1, *_four_axes(table.shape)[-3:])
+    return ir.reshape(table.op(ir.MaxPool(ir.Span(), ir.Span())(pixels)), *table.shape)
+
+
+def _in_another_shape(table: Node[ir.Table], uses: Uses) -> Node | None:
+    """table(f(a, b)) -> reshape(table(f(reshape(a), reshape(b)))): a chain has one shape."""
+    *between, operation = _fused_run(table.inputs[0], table, uses)
+    steps = [x.op for x in reversed([table, *between]) if not x.match(ir.Reshape)]
+    if any(isinstance(op, ir.Rescale) and op.out.per_channel for op in steps):
+        return None
+    for shape in _other_shapes(operation.shape):
+        shapes = [regroup(x.shape, operation.shape, shape) for x in operation.inputs]
+        if None not in shapes:
+            pairs = zip(operation.inputs, shapes, strict=True)
+            result = operation.op(*(ir.reshape(x, *s or ()) for x, s in pairs))
+            result.attribute(operation.origin)
+            for op in steps:
+                result = op(result)
+            if not shares_table_ram(result, uses):
+                return ir.reshape(result, *table.shape)
+    return None
+
+
+def _fused_run(x: Node, reader: Node, uses: Uses) -> list[Node]:
+    """From `x` back to the operation that computes it. It stops short of a tensor that has
+    another reader, since that one is stored."""
+    run: list[Node] = []
+    while uses(x) <= reader.inputs.count(x):
+        run.append(x)
+        if not isinstance(x.op, _FUSED):
+            return run
+        x, reader = x.inputs[0], x
+    return run
+
+
+def _earlier_tables(operation: Node, uses: Uses, links: int) -> Iterator[Node[ir.Table]]:
+    if not links or not isinstance(operation.op, _ELEMENTWISE):
+        return
+    for x in operation.inputs:
+        run = _fused_run(x, operation, uses)
+        shapes = {_four_axes(y.shape) for y in run if not y.match(ir.Reshape)}
+        if _four_axes(operation.shape) in shapes:
+            yield from (y for y in run if y.match(ir.Table))
+            yield from _earlier_tables(run[-1], uses, links - 1)
+
+
+def _four_axes(shape: Shape) -> Shape:
+    return (1,) * (4 - len(shape)) + shape
+
+
+def _other_shapes(shape: Shape) -> Iterator[Shape]:
+    """Those that keep the channels together come first, since they fill the NPU's lanes as well."""
+    if len(shape) > 4 or (shape := _four_axes(shape))[0] > 1:
+        return
+    _, rows, columns, channels = shape
+    options = [(columns, rows, channels), (1, rows * columns, channels)]
+    options += [
+        (rows, columns * channels // depth, depth)
+        for depth in reversed(divisors(channels))
+        if depth % Limits.brick == 0 or channels <= 2 * Limits.brick
+    ]
+    yield from ((1, *each) for each in options if each != shape[1:] and max(each) <= Limits.axis)

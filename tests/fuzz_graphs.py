@@ -22,9 +22,9 @@ def assert_same(actual, wanted):
         np.testing.assert_array_equal(np.ravel(ours), np.ravel(theirs))
 
 
-def draw_legal(seed):
+def draw_legal(seed, chips=CHIPS):
     """A legal graph that computes what a random one does, its inputs, a Vela and a schedule."""
-    choices, vela = random.Random(seed), vela_for(CHIPS[seed % len(CHIPS)])
+    choices, vela = random.Random(seed), vela_for(chips[seed % len(chips)])
     graph, feed = draw_graph(seed)
     legal = legalize(prepared(graph), vela.target.limits, lambda _, names: choices.choice(names))
     kept = [feed[i].reshape(x.shape) for i, x in zip(legal.kept, legal.graph.inputs, strict=True)]
@@ -33,10 +33,7 @@ def draw_legal(seed):
 
 
 def run_bytes(graph, feed, vela, schedule):
-    compiled = vela.compile(graph, schedule)
-    if sim.supports(compiled.payload):
-        return sim.Simulator(compiled.payload).run(feed)
-    return vela.run_reference(compiled, feed)
+    return sim.Simulator(vela.compile(graph, schedule).payload).run(feed)
 
 
 def check_bytes(graph, feed, vela, schedule):
@@ -79,14 +76,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--targets", nargs="+", default=CHIPS, help="taken in turn")
     arguments = parser.parse_args()
     counts = Counter()
     for seed in range(arguments.first, arguments.first + arguments.count):
-        case = draw_legal(seed)
+        case = draw_legal(seed, arguments.targets)
         if error := failure(*case):
             graph, error = shrunk(*case, error)
             reason = " ".join(str(error).split())[:200]
-            print(f"seed {seed} {CHIPS[seed % len(CHIPS)]} {type(error).__name__}: {reason}")
+            print(f"seed {seed} {case[2].target.name} {type(error).__name__}: {reason}")
             print(graph, flush=True)
         counts["FAILED" if error else "right"] += 1
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))

@@ -42,7 +42,11 @@ U55_128 = System("U55", 128, "Shared_Sram")
 U55_32 = System("U55", 32, "Shared_Sram")
 U55_SMALLEST_ARENA = System("U55", 256, "Shared_Sram", "Size")
 U65_512 = System("U65", 512, "Dedicated_Sram", arena=384 << 10)
-U85 = System("U85", 128, "Shared_Sram")
+U85_128 = System("U85", 128, "Shared_Sram")
+U85_256 = System("U85", 256, "Dedicated_Sram", arena=16 << 10)
+U85_SMALLEST_ARENA = System("U85", 512, "Shared_Sram", "Size")
+U85_2048 = System("U85", 2048, "Dedicated_Sram", arena=384 << 10)
+U85_SYSTEMS = [U85_128, U85_256, U85_SMALLEST_ARENA, System("U85", 1024, "Sram_Only"), U85_2048]
 SYSTEMS = [
     U55_32,
     System("U55", 64, "Sram_Only"),
@@ -50,6 +54,7 @@ SYSTEMS = [
     U55_SMALLEST_ARENA,
     System("U65", 256, "Dedicated_Sram", arena=16 << 10),
     U65_512,
+    *U85_SYSTEMS,
 ]
 _SYSTEM_CONFIGS = {
     "U55": "Ethos_U55_High_End_Embedded",

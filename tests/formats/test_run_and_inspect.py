@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import typer
 from sample_files import logical, sample, sample_pte
-from tosa_graphs import U85
+from tosa_graphs import U85_128
 from typer.testing import CliRunner
 
 from ethosc.cli.inspect import inspect
@@ -107,7 +107,7 @@ def test_inspect(folder):
 
 
 def test_inspect_describes_a_u85_file(folder):
-    (folder / "u85.tflite").write_bytes(sample(U85).tflite)
+    (folder / "u85.tflite").write_bytes(sample(U85_128).tflite)
     assert "ethos-u85-128" in invoke(inspect, "u85.tflite")
 
 

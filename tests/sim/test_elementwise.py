@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from tosa_graphs import PROPAGATE, U55_32, U65_512, Graph
+from tosa_graphs import PROPAGATE, U55_32, U65_512, U85_128, U85_2048, Graph
 from tosa_graphs import assert_exact as assert_exact_on
 
 SHAPE = (1, 6, 9, 19)
@@ -14,8 +14,8 @@ BINARY = {"ADD": (), "SUB": (), "MINIMUM": (PROPAGATE,), "MAXIMUM": (PROPAGATE,)
 
 
 def assert_exact(g, *outputs):
-    """Elementwise work is the same on every chip, so the two extremes stand for all."""
-    assert_exact_on(g, *outputs, systems=[U55_32, U65_512])
+    """Elementwise work is the same throughout a family, so the extremes stand for all."""
+    assert_exact_on(g, *outputs, systems=[U55_32, U65_512, U85_128, U85_2048])
 
 
 def wide(g, shape=SHAPE, bits=30):

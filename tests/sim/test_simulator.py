@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ethosu.vela.ethos_u55_regs.ethos_u55_regs import cmd0, cmd1
-from tosa_graphs import SYSTEMS, U65_512, U85, Graph, payload_of, reference, vela
+from tosa_graphs import SYSTEMS, U65_512, Graph, payload_of, reference, vela
 
 from ethosc import sim
 from ethosc.errors import InputError, SimulationError
 from ethosc.sim import Simulator
-from ethosc.sim.registers import REGISTER_NAMES
 from ethosc.sim.scaling import Rounding, scale
+from ethosc.sim.u55 import REGISTER_NAMES
 
 HEADER_BYTES = 32
 
@@ -54,13 +54,18 @@ def test_needs_neither_torch_nor_the_ir():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_names_each_chip_and_refuses_the_u85(network):
-    for system in [*SYSTEMS, U85]:
+def test_names_each_chip(network):
+    for system in SYSTEMS:
         payload = payload_of(vela(network[0], system))
         assert sim.chip_name(payload) == f"ethos-{system.product.lower()}-{system.macs}"
-        assert sim.supports(payload) == (system is not U85)
-    with pytest.raises(SimulationError, match="not ethos-u85-128"):
-        Simulator(payload)
+        assert sim.supports(payload)
+
+
+def test_refuses_an_unknown_chip(payload):
+    unknown = replace(payload, commands=payload.commands[:11] + b"\x70" + payload.commands[12:])
+    assert not sim.supports(unknown)
+    with pytest.raises(SimulationError, match="does not model ethos-unknown-128"):
+        Simulator(unknown)
 
 
 def test_runs_are_independent(network, payload):

@@ -1,6 +1,7 @@
-"""A functional simulator of the Ethos-U55 and Ethos-U65: what a command stream computes.
+"""A functional simulator of the Ethos-U55, U65 and U85: what a command stream computes.
 
-It runs whole operations in stream order, so it says nothing about timing or ordering hazards.
+It runs whole operations in stream order, and checks that the stream's waits keep DMA in that
+order too. It says nothing about timing.
 """
 
 from ethosc.sim.decoder import listing

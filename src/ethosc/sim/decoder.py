@@ -4,34 +4,41 @@ from __future__ import annotations
 
 from ethosc.errors import SimulationError
 from ethosc.formats.payload import Payload
-from ethosc.sim.convolution import Convolution
-from ethosc.sim.dma import Dma
-from ethosc.sim.elementwise import Elementwise
-from ethosc.sim.operation import Operation, Work
-from ethosc.sim.pooling import Pooling
-from ethosc.sim.registers import REGISTER_NAMES, Registers
-from ethosc.sim.stream import Chip, open_stream
+from ethosc.sim import u55, u85
+from ethosc.sim.hardware import Hardware
+from ethosc.sim.operation import Operation, Waits
+from ethosc.sim.registers import Opcode, Registers
+from ethosc.sim.stream import open_stream
 
-_STOP, _CONVOLUTION, _DEPTHWISE, _POOLING, _ELEMENTWISE, _DMA = 0x00, 0x02, 0x03, 0x05, 0x06, 0x10
-_WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}
-"""Interrupts, waits and performance counters: none matters to whole operations run in order."""
+_INSTRUCTION_SETS = {
+    "u55": (u55.REGISTER_NAMES, u55.decode_work),
+    "u65": (u55.REGISTER_NAMES, u55.decode_work),
+    "u85": (u85.REGISTER_NAMES, u85.decode_work),
+}
 
 
-def decode(commands: bytes) -> tuple[Chip, list[Operation]]:
-    chip, stream = open_stream(commands)
-    registers = Registers()
+def decode(commands: bytes) -> tuple[Hardware, list[Operation]]:
+    hardware, stream = open_stream(commands)
+    names, decode_work = _INSTRUCTION_SETS[hardware.family]
+    registers, waits = Registers(), Waits()
     operations: list[Operation] = []
     for offset, code, value in stream:
-        if name := REGISTER_NAMES.get(code):
+        if name := names.get(code):
             registers[name] = value
-        elif code == _STOP:
-            return chip, operations
-        elif code not in _WITHOUT_EFFECT:
+        elif code == Opcode.STOP:
+            return hardware, operations
+        elif code == Opcode.DMA_WAIT:
+            waits = waits._replace(transfers=_stricter(waits.transfers, value))
+        elif code == Opcode.KERNEL_WAIT:
+            waits = waits._replace(operations=_stricter(waits.operations, value))
+        elif code not in (Opcode.IRQ, Opcode.PMU_MASK):
             index = len(operations)
             try:
-                operations.append(Operation(index, offset, _work(code, value, registers, chip)))
+                work = decode_work(code, value, registers, hardware)
             except SimulationError as error:
                 raise SimulationError(f"operation {index} at {offset:#x}: {error}") from None
+            operations.append(Operation(index, offset, work, code == Opcode.DMA_START, waits))
+            waits = Waits()
     raise SimulationError(f"the command stream ends after {len(operations)} operations, unstopped")
 
 
@@ -40,13 +47,5 @@ def listing(payload: Payload) -> list[str]:
     return [f"{op.index:5} {op.offset:#08x}  {op.work}" for op in decode(payload.commands)[1]]
 
 
-def _work(code: int, parameter: int, registers: Registers, chip: Chip) -> Work:
-    if code in (_CONVOLUTION, _DEPTHWISE):
-        return Convolution.decode(registers, chip, depthwise=code == _DEPTHWISE)
-    if code == _POOLING:
-        return Pooling.decode(registers, chip, parameter)
-    if code == _ELEMENTWISE:
-        return Elementwise.decode(registers, chip, parameter)
-    if code == _DMA:
-        return Dma.decode(registers)
-    raise SimulationError(f"the command {code:#06x} is not modelled")
+def _stricter(earlier: int | None, count: int) -> int:
+    return count if earlier is None else min(earlier, count)

@@ -22,21 +22,22 @@ _BRICK = 16
 """Channels that the NHCWB16 format keeps together."""
 _DTYPES = {
     (size, signed): np.dtype(f"<{'i' if signed else 'u'}{1 << size}")
-    for size, signed in ((0, 0), (0, 1), (1, 0), (1, 1), (2, 1))
+    for size, signed in ((0, 0), (0, 1), (1, 0), (1, 1), (2, 1), (3, 1))
 }
+LIMITS = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in _DTYPES.values()}
 
 
-def element_type(registers: Registers, name: str) -> np.dtype:
+def element_type(registers: Registers, name: str, widest: int = 4) -> np.dtype:
     bits = registers[f"{name}_PRECISION"]
     size = bits >> (1 if name == "OFM" else 2) & 3
-    if (dtype := _DTYPES.get((size, bits & 1))) is None:
+    if (dtype := _DTYPES.get((size, bits & 1))) is None or dtype.itemsize > widest:
         raise SimulationError(f"{name}_PRECISION {bits:#x} is not modelled")
     return dtype
 
 
 def zero_point(registers: Registers, name: str, dtype: np.dtype) -> int:
     value = registers.level(f"{name}_ZERO_POINT", signed=dtype.kind == "i")
-    if value and dtype.itemsize == 4 and name != "OFM":
+    if value and dtype.itemsize >= 4 and name != "OFM":
         raise SimulationError("a zero point on a 32-bit input is not modelled")
     return value
 
@@ -66,10 +67,13 @@ class FeatureMap:
     """Each part of the map, with the memory that holds it."""
 
     @classmethod
-    def decode(cls, registers: Registers, name: str, shape: Shape) -> FeatureMap:
-        """`name` is the prefix of the map's registers: IFM, IFM2 or OFM."""
+    def decode(cls, registers: Registers, name: str, shape: Shape, widest: int = 4) -> FeatureMap:
+        """`name` is the prefix of the map's registers: IFM, IFM2 or OFM.
+
+        Elements of more than `widest` bytes are refused.
+        """
         require_modest(shape)
-        dtype = element_type(registers, name)
+        dtype = element_type(registers, name, widest)
         bricked = bool(registers[f"{name}_PRECISION"] & 0x40)
         region = registers[f"{name}_REGION"] & 7
         size = dtype.itemsize
@@ -88,10 +92,14 @@ class FeatureMap:
         return cls(shape, dtype, zero_point(registers, name, dtype), bricked, pieces)
 
     @property
+    def blocks(self) -> list[Block]:
+        return [block for _, block in self.pieces]
+
+    @property
     def peak(self) -> int:
         """A bound on the magnitude of what `read` returns."""
-        limits = np.iinfo(self.dtype)
-        return max(limits.max - self.zero_point, self.zero_point - limits.min)
+        low, high = LIMITS[self.dtype]
+        return max(high - self.zero_point, self.zero_point - low)
 
     def read(self, memory: Memory, dtype: DTypeLike = np.int64) -> np.ndarray:
         """The elements, less the zero point."""
@@ -112,6 +120,23 @@ class FeatureMap:
         text += f" {region_name(first.region)}+{first.address:#x}"
         text += " nhcwb16" if self.bricked else ""
         return text + (f" zp={self.zero_point}" if self.zero_point else "")
+
+
+@dataclass(slots=True)
+class Scalar:
+    """An operand held in a register, less its zero point."""
+
+    value: int
+
+    @property
+    def blocks(self) -> list[Block]:
+        return []
+
+    def read(self, memory: Memory) -> np.ndarray:
+        return np.full((1, 1, 1), self.value, np.int64)
+
+    def __str__(self) -> str:
+        return str(self.value)
 
 
 def _tiles(registers: Registers, name: str, shape: Shape) -> Iterator[tuple[int, slice, slice]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,21 @@ import numpy as np
 from ethosc.errors import SimulationError
 
 CONSTANTS, SCRATCH, FAST_SCRATCH = 0, 1, 2
+INPUTS, OUTPUTS = 3, 4
+"""Used only by a stream compiled for separate IO regions."""
 SHRAM = 0x100
 """The NPU's internal RAM, of which only the lookup tables are modelled."""
 
 MAX_REGION_BYTES = 512 << 20
 
-_NAMES = {CONSTANTS: "constants", SCRATCH: "scratch", FAST_SCRATCH: "fast", SHRAM: "shram"}
+_NAMES = {
+    CONSTANTS: "constants",
+    SCRATCH: "scratch",
+    FAST_SCRATCH: "fast",
+    INPUTS: "inputs",
+    OUTPUTS: "outputs",
+    SHRAM: "shram",
+}
 
 
 def region_name(region: int) -> str:
@@ -27,6 +37,13 @@ class Span(NamedTuple):
     region: int
     address: int
     length: int
+
+    @property
+    def end(self) -> int:
+        return self.address + self.length
+
+    def block(self) -> Block:
+        return Block(self.region, self.address, (self.length,), (1,), np.dtype(np.uint8))
 
     def __str__(self) -> str:
         return f"{region_name(self.region)}+{self.address:#x}"
@@ -76,24 +93,27 @@ class Memory:
                 raise SimulationError(f"it reads {where}, which holds no written value")
         return values
 
-    def write(self, block: Block, values: np.ndarray) -> None:
+    def write(
+        self, block: Block, values: np.ndarray, part: tuple[np.ndarray, ...] | EllipsisType = ...
+    ) -> None:
+        """`part` is an index into the block."""
         self._require_writable(block.region)
-        self._view(self._data, block)[...] = values
-        self._view(self._unwritten, block)[...] = 0
+        self._view(self._data, block)[part] = values
+        self._view(self._unwritten, block)[part] = 0
 
     def read_bytes(self, span: Span) -> bytes:
         self._require_inside(span)
-        return self.read(_bytes_of(span)).tobytes()
+        return self.read(span.block()).tobytes()
 
     def write_bytes(self, span: Span, data: bytes) -> None:
-        self.write(_bytes_of(span), np.frombuffer(data, np.uint8))
+        self.write(span.block(), np.frombuffer(data, np.uint8))
 
     def copy(self, source: Span, target: Span) -> None:
         """Unwritten bytes may be copied, since DMA lengths are rounded up. They stay unwritten."""
         self._require_inside(source)
         self._require_inside(target)
         self._require_writable(target.region)
-        origin, destination = _bytes_of(source), _bytes_of(target)
+        origin, destination = source.block(), target.block()
         self._view(self._data, destination)[...] = self._view(self._data, origin)
         unwritten = 0 if source.region == CONSTANTS else self._view(self._unwritten, origin)
         self._view(self._unwritten, destination)[...] = unwritten
@@ -112,7 +132,7 @@ class Memory:
         raise self._outside(block.span())
 
     def _require_inside(self, span: Span) -> None:
-        if span.address + span.length > len(self._data.get(span.region, ())):
+        if span.end > len(self._data.get(span.region, ())):
             raise self._outside(span)
 
     def _require_writable(self, region: int) -> None:
@@ -124,7 +144,3 @@ class Memory:
         return SimulationError(
             f"it accesses {span.length:,} bytes at {span}, outside that region's {size:,} bytes"
         )
-
-
-def _bytes_of(span: Span) -> Block:
-    return Block(span.region, span.address, (span.length,), (1,), np.dtype(np.uint8))

@@ -1,32 +1,54 @@
-"""What every kind of operation offers."""
+"""What every kind of operation offers, and the state that it acts on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ethosc.sim.feature_map import FeatureMap
-from ethosc.sim.memory import Memory, Span
-from ethosc.sim.weights import WeightCache
+from ethosc.sim.kernels import KernelCache
+from ethosc.sim.memory import Block, Memory
+
+
+@dataclass(slots=True)
+class Machine:
+    memory: Memory
+    kernels: KernelCache
+    chain_buffers: dict[int, np.ndarray] = field(default_factory=dict)
+    """Results that a U85 passes along a chain of operations, without writing them to memory."""
+    accumulators: np.ndarray | None = None
+    """Sums that a U85 operation left for the next one."""
+
+
+class Footprint(NamedTuple):
+    """The memory that an operation may touch, whatever its data."""
+
+    reads: list[Block]
+    writes: list[Block]
+    chained: bool = False
+    """It runs as one with the next operation."""
 
 
 class Work(Protocol):
     """The registers that one operation uses, decoded. `str()` describes it on one line."""
 
-    def execute(self, memory: Memory, weights: WeightCache) -> np.ndarray | None:
-        """Change the memory, and return the feature map written, if there is one."""
+    def execute(self, machine: Machine) -> np.ndarray | None:
+        """Change the machine, and return the feature map made, if there is one."""
 
-    @property
-    def target(self) -> FeatureMap | Span:
-        """Where it writes."""
+    def footprint(self) -> Footprint: ...
+
+
+class Waits(NamedTuple):
+    """How many earlier DMA transfers, and other operations, may still run. None is any number."""
+
+    transfers: int | None = None
+    operations: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """One convolution, pooling, elementwise or DMA operation of a command stream."""
+    """One convolution, pooling, elementwise, resize or DMA operation of a command stream."""
 
     index: int
     """Its place among the stream's operations, from 0. DMA transfers count."""
@@ -38,13 +60,13 @@ class Operation:
     stripe, so an operation belongs to the first row whose offset is not less than its own.
     """
     work: Work
+    is_transfer: bool
+    waits: Waits
+    """What the stream waits for between the previous operation and this one."""
 
-    def written(self) -> Iterator[Span]:
-        target = self.work.target
-        if isinstance(target, Span):
-            yield target
-        else:
-            yield from (block.span() for _, block in target.pieces)
+    @property
+    def place(self) -> str:
+        return f"operation {self.index} at {self.offset:#x}"
 
     def __str__(self) -> str:
-        return f"operation {self.index} at {self.offset:#x}: {self.work}"
+        return f"{self.place}: {self.work}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, auto
 
 import numpy as np
 
@@ -17,16 +17,12 @@ _ROOM = 1 << 62
 """Below this, a product and its rounding term fit in an int64."""
 
 
-class Rounding(IntEnum):
-    DOUBLE = 0
-    TRUNCATE = 1
-    NATURAL = 2
-
-    @classmethod
-    def decode(cls, precision: int) -> Rounding:
-        if precision >> 14 > cls.NATURAL:
-            raise SimulationError("rounding mode 3 is not modelled")
-        return cls(precision >> 14)
+class Rounding(Enum):
+    DOUBLE = auto()
+    """First at bit 31, and then at the full shift with halves away from zero."""
+    FLOOR = auto()
+    NATURAL = auto()
+    """Halves go up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,17 +55,27 @@ def scale(values: np.ndarray, multiplier: Factor, shift: Factor, rounding: Round
 
 
 def shift_right(values: np.ndarray, shift: Factor, rounding: Rounding) -> np.ndarray:
-    if rounding is Rounding.TRUNCATE:
+    if rounding is Rounding.FLOOR:
         return values >> shift
     half = np.left_shift(np.uint64(1), np.asarray(shift, np.uint64)) >> np.uint64(1)
     rounded = values + half.astype(np.int64)
     if rounding is Rounding.DOUBLE and _peak(shift) > 31:
-        # This equals rounding at bit 31 and then, halves away from zero, at the full shift.
         nudge = (shift > 31) * (1 << 30)
         rounded += nudge
         rounded -= (values < 0) * (2 * nudge)
     rounded >>= shift
     return rounded
+
+
+def shift_amounts(amounts: np.ndarray, most: int) -> np.ndarray:
+    if amounts.min() < 0 or amounts.max() > most:
+        raise SimulationError(f"a shift by an amount outside 0 to {most} is not modelled")
+    return amounts
+
+
+def leading_zeros(words: np.ndarray) -> np.ndarray:
+    bit_length = np.frexp(words & 0xFFFFFFFF)[1]
+    return 32 - bit_length.astype(np.int64)
 
 
 def _peak(values: Factor) -> int:

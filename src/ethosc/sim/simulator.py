@@ -9,11 +9,14 @@ import numpy as np
 from ethosc.errors import InputError, SimulationError
 from ethosc.formats.payload import Payload, Slot
 from ethosc.sim.decoder import decode
-from ethosc.sim.memory import FAST_SCRATCH, SCRATCH, SHRAM, Memory, Span
-from ethosc.sim.operation import Operation
-from ethosc.sim.weights import WeightCache
+from ethosc.sim.kernels import KernelCache, round_up
+from ethosc.sim.memory import FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH, SHRAM, Memory, Span
+from ethosc.sim.operation import Machine, Operation
+from ethosc.sim.ordering import require_no_race
 
 Observer = Callable[[Operation, np.ndarray], None]
+
+_TENSOR_ALIGNMENT = 16
 
 
 class Simulator:
@@ -24,8 +27,9 @@ class Simulator:
             if slot.element_size not in (1, 2, 4, 8):
                 raise SimulationError(f"elements of {slot.element_size} bytes are not modelled")
         self.payload = payload
-        self._chip, self.operations = decode(payload.commands)
-        self._weights = WeightCache()
+        self._hardware, self.operations = decode(payload.commands)
+        self._kernels = KernelCache()
+        self._is_ordered = False
         recorded = payload.fast_scratch_size
         self.fast_scratch_size = self._fast_scratch_used() if recorded is None else recorded
         """As the payload records it, or else as much as the commands write."""
@@ -36,20 +40,26 @@ class Simulator:
         """Run on integer arrays, which are copied as flat bytes, and return signed integers.
 
         `observe` is called after each operation but DMA, with the height x width x channels that
-        it wrote.
+        it made.
         """
         sizes = {
             SCRATCH: self.payload.scratch_size,
             FAST_SCRATCH: self.fast_scratch_size,
-            SHRAM: self._chip.shram_size,
+            SHRAM: self._hardware.shram_size,
+            INPUTS: self._extent(INPUTS),
+            OUTPUTS: self._extent(OUTPUTS),
         }
         try:
             memory = Memory(self.payload.weights, sizes)
             self._place(inputs, memory)
+            machine = Machine(memory, self._kernels)
             for operation in self.operations:
-                written = self._execute(operation, memory)
+                written = _execute(operation, machine)
                 if observe is not None and written is not None:
                     observe(operation, written)
+            if not self._is_ordered:
+                require_no_race(self.operations, self._hardware)
+                self._is_ordered = True
             return [_collect(i, slot, memory) for i, slot in enumerate(self.payload.outputs)]
         except MemoryError:
             raise SimulationError("there is not enough memory to simulate this model") from None
@@ -71,16 +81,22 @@ class Simulator:
             except SimulationError as error:
                 raise SimulationError(f"input {index}: {error}") from None
 
-    def _execute(self, operation: Operation, memory: Memory) -> np.ndarray | None:
-        try:
-            return operation.work.execute(memory, self._weights)
-        except SimulationError as error:
-            place = f"operation {operation.index} at {operation.offset:#x}"
-            raise SimulationError(f"{place}: {error}\n  {operation.work}") from None
-
     def _fast_scratch_used(self) -> int:
-        spans = (span for operation in self.operations for span in operation.written())
-        return max((s.address + s.length for s in spans if s.region == FAST_SCRATCH), default=0)
+        blocks = (b for operation in self.operations for b in operation.work.footprint().writes)
+        return max((b.span().end for b in blocks if b.region == FAST_SCRATCH), default=0)
+
+    def _extent(self, region: int) -> int:
+        """The size of a region that holds only inputs or outputs. No payload records it."""
+        slots = (*self.payload.inputs, *self.payload.outputs)
+        end = max((slot.offset + slot.nbytes for slot in slots if slot.region == region), default=0)
+        return round_up(end, _TENSOR_ALIGNMENT)
+
+
+def _execute(operation: Operation, machine: Machine) -> np.ndarray | None:
+    try:
+        return operation.work.execute(machine)
+    except SimulationError as error:
+        raise SimulationError(f"{operation.place}: {error}\n  {operation.work}") from None
 
 
 def _span(slot: Slot) -> Span:

@@ -18,10 +18,11 @@ Pair = tuple[int, int]
 MAX_TAPS = 1 << 32
 """Elements under all the windows of one operation."""
 
-_ACCUMULATOR_BITS = {0: 32, 1: 40}
+_OUT_OF_REACH = 1 << 40
+"""Further from zero than any input."""
 
 
-class Upscale(IntEnum):
+class Upscaling(IntEnum):
     NONE = 0
     REPEAT = 1
     ZEROS = 2
@@ -34,7 +35,7 @@ class Window:
     dilation: Pair
     before: Pair
     after: Pair
-    upscale: Upscale
+    upscale: Upscaling
     positions: Pair
     extent: Pair
     """The size of the input after upscaling and before padding. No register holds it."""
@@ -44,7 +45,7 @@ class Window:
         bits = registers["KERNEL_STRIDE"]
         if bits & 0x20:
             raise SimulationError("4x4 kernel decomposition is not modelled")
-        if registers["IFM_UPSCALE"] > Upscale.ZEROS:
+        if registers["IFM_UPSCALE"] > Upscaling.ZEROS:
             raise SimulationError(f"upscaling mode {registers['IFM_UPSCALE']} is not modelled")
         sy, sx = 1 + (bits >> 1 & 1) + 2 * (bits >> 9 & 7), 1 + (bits & 1) + 2 * (bits >> 6 & 7)
         dy, dx = 1 + (bits >> 4 & 1), 1 + (bits >> 3 & 1)
@@ -63,7 +64,7 @@ class Window:
             dilation=(dy, dx),
             before=(top, left),
             after=(bottom, right),
-            upscale=Upscale(registers["IFM_UPSCALE"]),
+            upscale=Upscaling(registers["IFM_UPSCALE"]),
             positions=(rows, columns),
             extent=(height, width),
         )
@@ -77,18 +78,15 @@ class Window:
         taps = self.positions[0] * self.positions[1] * self.kernel[0] * self.kernel[1] * depth
         if taps > MAX_TAPS:
             raise SimulationError(f"its windows cover {taps:,} elements; the limit is {MAX_TAPS:,}")
-        height, width = self.extent
-        if self.upscale:
-            height, width = (height + 1) // 2, (width + 1) // 2
-        return FeatureMap.decode(registers, "IFM", (height, width, depth))
+        return FeatureMap.decode(registers, "IFM", (*self._stored_extent, depth))
 
     def slide(self, values: np.ndarray, padding: int = 0) -> np.ndarray:
         """Every window, as a view of shape (rows, columns, kernel rows, kernel columns, depth)."""
         height, width = self.extent
         depth = values.shape[2]
-        if self.upscale is Upscale.REPEAT:
+        if self.upscale is Upscaling.REPEAT:
             values = values.repeat(2, axis=0).repeat(2, axis=1)[:height, :width]
-        elif self.upscale is Upscale.ZEROS:
+        elif self.upscale is Upscaling.ZEROS:
             sparse = np.zeros((height, width, depth), values.dtype)
             sparse[::2, ::2] = values
             values = sparse
@@ -104,6 +102,26 @@ class Window:
         strides = (row * sy, column * sx, row * dy, column * dx, channel)
         return as_strided(values, (*self.positions, *self.kernel, depth), strides, writeable=False)
 
+    def maximum(self, values: np.ndarray) -> np.ndarray:
+        return self.slide(values, -_OUT_OF_REACH).max(axis=(2, 3))
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        windows = self.slide(values)
+        return windows[:, :, 0, 0] if self.kernel == (1, 1) else windows.sum(axis=(2, 3))
+
+    def average(self, totals: np.ndarray) -> np.ndarray:
+        """Padding is not counted, and halves round away from zero."""
+        height, width = self._stored_extent
+        counts = self.total(np.ones((height, width, 1), np.int64))
+        if not counts.all():
+            raise SimulationError("one of its windows holds only padding")
+        return np.sign(totals) * ((2 * np.abs(totals) + counts) // (2 * counts))
+
+    @property
+    def _stored_extent(self) -> Pair:
+        height, width = self.extent
+        return ((height + 1) // 2, (width + 1) // 2) if self.upscale else self.extent
+
     def _padded_shape(self, depth: int) -> Shape:
         height = self.before[0] + self.extent[0] + self.after[0]
         return height, self.before[1] + self.extent[1] + self.after[1], depth
@@ -117,12 +135,6 @@ class Window:
         if self.padded:
             text += " pad={},{},{},{}".format(*self.before, *self.after)
         return text + (f" upscale={self.upscale.name.lower()}" if self.upscale else "")
-
-
-def accumulator_bits(registers: Registers) -> int:
-    if (bits := _ACCUMULATOR_BITS.get(registers["ACC_FORMAT"])) is None:
-        raise SimulationError(f"accumulator format {registers['ACC_FORMAT']} is not modelled")
-    return bits
 
 
 def require_no_overflow(sums: np.ndarray, bits: int) -> None:

@@ -8,20 +8,17 @@ from enum import IntEnum
 import numpy as np
 
 from ethosc.errors import SimulationError
-from ethosc.sim.channel_scales import ChannelScales
 from ethosc.sim.feature_map import FeatureMap
-from ethosc.sim.memory import Memory
-from ethosc.sim.output import Output
+from ethosc.sim.hardware import Hardware
+from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import GlobalScale
-from ethosc.sim.stream import Chip
-from ethosc.sim.weights import WeightCache
-from ethosc.sim.window import Window, accumulator_bits, require_no_overflow
-
-_BELOW_ANY_INPUT = -(1 << 40)
+from ethosc.sim.u55.channel_scales import ChannelScales
+from ethosc.sim.u55.output import Output, accumulator_bits
+from ethosc.sim.window import Window, require_no_overflow
 
 
-class Mode(IntEnum):
+class PoolingMode(IntEnum):
     MAX_POOL = 0
     AVERAGE_POOL = 1
     REDUCE_SUM = 2
@@ -29,7 +26,7 @@ class Mode(IntEnum):
 
 @dataclass(slots=True)
 class Pooling:
-    mode: Mode
+    mode: PoolingMode
     input: FeatureMap
     window: Window
     scale: GlobalScale | ChannelScales
@@ -37,53 +34,46 @@ class Pooling:
     output: Output
 
     @classmethod
-    def decode(cls, registers: Registers, chip: Chip, parameter: int) -> Pooling:
-        if parameter > Mode.REDUCE_SUM:
+    def decode(cls, registers: Registers, hardware: Hardware, parameter: int) -> Pooling:
+        if parameter > PoolingMode.REDUCE_SUM:
             raise SimulationError(f"pooling mode {parameter} is not modelled")
-        mode = Mode(parameter)
-        output = Output.decode(registers, chip)
+        mode = PoolingMode(parameter)
+        output = Output.decode(registers, hardware)
         window = Window.decode(registers)
         depth = output.map.shape[2]
-        if mode is Mode.REDUCE_SUM:
+        if mode is PoolingMode.REDUCE_SUM:
             if depth != 1 or window.kernel != (1, 1):
                 raise SimulationError("a sum over channels needs a 1x1 kernel and one output")
             depth = registers["IFM_DEPTH_M1"] + 1
         source = window.decode_input(registers, depth)
-        if source.dtype.itemsize > 2 and mode is not Mode.REDUCE_SUM:
+        if source.dtype.itemsize > 2 and mode is not PoolingMode.REDUCE_SUM:
             raise SimulationError("pooling of 32-bit input is not modelled")
         scale: GlobalScale | ChannelScales = GlobalScale()
         # A maximum is never scaled, and a padded average has a divider of its own.
-        if mode is Mode.REDUCE_SUM or (mode is Mode.AVERAGE_POOL and not window.padded):
-            scale = GlobalScale.decode(registers) or ChannelScales.decode(registers, chip)
+        if mode is PoolingMode.REDUCE_SUM or (
+            mode is PoolingMode.AVERAGE_POOL and not window.padded
+        ):
+            scale = GlobalScale.decode(registers) or ChannelScales.decode(registers, hardware)
         return cls(mode, source, window, scale, accumulator_bits(registers), output)
 
-    @property
-    def target(self) -> FeatureMap:
-        return self.output.map
+    def footprint(self) -> Footprint:
+        streams = self.scale.streams if isinstance(self.scale, ChannelScales) else []
+        return self.output.footprint([*self.input.blocks, *(span.block() for span in streams)])
 
-    def execute(self, memory: Memory, weights: WeightCache) -> np.ndarray:
+    def execute(self, machine: Machine) -> np.ndarray:
+        memory = machine.memory
         values = self.input.read(memory)
-        if self.mode is Mode.MAX_POOL:
-            result = self.window.slide(values, _BELOW_ANY_INPUT).max(axis=(2, 3))
-        elif self.mode is Mode.REDUCE_SUM:
+        if self.mode is PoolingMode.MAX_POOL:
+            result = self.window.maximum(values)
+        elif self.mode is PoolingMode.REDUCE_SUM:
             result = self.window.slide(values).sum(axis=(2, 3, 4))[:, :, None]
             require_no_overflow(result, self.accumulator_bits)
-        elif self.window.kernel == (1, 1) and not self.window.padded:
-            result = self.window.slide(values)[:, :, 0, 0]
         else:
-            result = self.window.slide(values).sum(axis=(2, 3))
+            result = self.window.total(values)
             require_no_overflow(result, self.accumulator_bits)
             if self.window.padded:
-                result = self._divide_by_count(result)
+                result = self.window.average(result)
         return self.output.store(memory, self.scale.apply(memory, result, self.output.rounding))
-
-    def _divide_by_count(self, sums: np.ndarray) -> np.ndarray:
-        """Padding is not counted, and halves round away from zero."""
-        present = np.ones((*self.input.shape[:2], 1), np.int64)
-        counts = self.window.slide(present).sum(axis=(2, 3))
-        if not counts.all():
-            raise SimulationError("one of its windows holds only padding")
-        return np.sign(sums) * ((2 * np.abs(sums) + counts) // (2 * counts))
 
     def __str__(self) -> str:
         name = self.mode.name.lower()

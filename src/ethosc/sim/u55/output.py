@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ethosc.errors import SimulationError
-from ethosc.sim.feature_map import FeatureMap, output_shape
-from ethosc.sim.memory import SHRAM, Memory, Span
+from ethosc.sim.feature_map import LIMITS, FeatureMap, output_shape
+from ethosc.sim.hardware import TABLE_BYTES, Hardware
+from ethosc.sim.memory import SHRAM, Block, Memory, Span
+from ethosc.sim.operation import Footprint
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import Rounding
-from ethosc.sim.stream import Chip
+from ethosc.sim.tables import LookupTable
 
 _FIRST_TABLE, _TABLES, _TABLE_SLOT_BYTES = 16, 8, 256
 _FORCED_RANGES: dict[int, np.dtype] = {
@@ -19,39 +21,28 @@ _FORCED_RANGES: dict[int, np.dtype] = {
     3: np.dtype(np.int8),
     5: np.dtype(np.int16),
 }
-_LIMITS = {
-    np.dtype(kind): (int(np.iinfo(kind).min), int(np.iinfo(kind).max))
-    for kind in (np.uint8, np.int8, np.uint16, np.int16, np.int32)
-}
+_ROUNDINGS = (Rounding.DOUBLE, Rounding.FLOOR, Rounding.NATURAL)
+_ACCUMULATOR_BITS = {0: 32, 1: 40}
+_SMALLEST_SHRAM = 16 << 10
+"""A chip with so little lends the table area to any operation that has no table."""
 
 
-@dataclass(slots=True)
-class Table:
-    span: Span
-    index_type: np.dtype
-    entry_type: np.dtype
+def accumulator_bits(registers: Registers) -> int:
+    if (bits := _ACCUMULATOR_BITS.get(registers["ACC_FORMAT"])) is None:
+        raise SimulationError(f"accumulator format {registers['ACC_FORMAT']} is not modelled")
+    return bits
 
-    @classmethod
-    def decode(cls, slot: int, chip: Chip, index_type: np.dtype, entry_type: np.dtype) -> Table:
-        if index_type.itemsize == 1 and entry_type.itemsize != 2:
-            length = 256 * entry_type.itemsize
-        elif index_type == entry_type == np.int16:
-            length = 2048
-        else:
-            raise SimulationError(f"a table from {index_type} to {entry_type} is not modelled")
-        address = chip.table_address + slot * _TABLE_SLOT_BYTES
-        return cls(Span(SHRAM, address, length), index_type, entry_type)
 
-    def look_up(self, memory: Memory, values: np.ndarray) -> np.ndarray:
-        entries = np.frombuffer(memory.read_bytes(self.span), self.entry_type)
-        index = values - _LIMITS[self.index_type][0]
-        if self.index_type.itemsize == 1:
-            return entries[index]
-        # 512 straight segments, each a base and a slope over 128 levels.
-        bases, slopes = entries.astype(np.int64).reshape(-1, 2).T
-        segment = index >> 7
-        result = bases[segment] + ((slopes[segment] * (index & 127) + 64) >> 7)
-        return np.clip(result, *_LIMITS[self.entry_type])
+def decode_rounding(precision: int) -> Rounding:
+    if precision >> 14 >= len(_ROUNDINGS):
+        raise SimulationError("rounding mode 3 is not modelled")
+    return _ROUNDINGS[precision >> 14]
+
+
+def _table(slot: int, hardware: Hardware, index: np.dtype, result: np.dtype) -> LookupTable:
+    if not ((index.itemsize == 1 and result.itemsize != 2) or index == result == np.int16):
+        raise SimulationError(f"a table from {index} to {result} is not modelled")
+    return LookupTable(hardware.shram_size - TABLE_BYTES + slot * _TABLE_SLOT_BYTES, index, result)
 
 
 @dataclass(slots=True)
@@ -61,11 +52,12 @@ class Output:
     zero_point: int
     low: int
     high: int
-    table: Table | None
-    overwrites_tables: bool
+    table: LookupTable | None
+    borrowed: Span | None
+    """The table area, if the operation overwrites it."""
 
     @classmethod
-    def decode(cls, registers: Registers, chip: Chip) -> Output:
+    def decode(cls, registers: Registers, hardware: Hardware) -> Output:
         target = FeatureMap.decode(registers, "OFM", output_shape(registers))
         activation = registers["ACTIVATION"]
         function, forced = activation & 0x1F, activation >> 12 & 7
@@ -73,7 +65,7 @@ class Output:
             raise SimulationError(f"activation range {forced} is not modelled")
         clamped_type = _FORCED_RANGES[forced] if forced else target.dtype
 
-        zero_point, (low, high) = 0, _LIMITS[clamped_type]
+        zero_point, (low, high) = 0, LIMITS[clamped_type]
         # The zero point and clamp registers have 16 bits, and 32-bit results bypass them.
         if clamped_type.itemsize < 4:
             signed = clamped_type.kind == "i"
@@ -85,13 +77,21 @@ class Output:
 
         table = None
         if _FIRST_TABLE <= function < _FIRST_TABLE + _TABLES:
-            table = Table.decode(function - _FIRST_TABLE, chip, clamped_type, target.dtype)
+            table = _table(function - _FIRST_TABLE, hardware, clamped_type, target.dtype)
         elif function:
             name = {3: "tanh", 4: "sigmoid"}.get(function, str(function))
             raise SimulationError(f"the built-in activation {name} is not modelled")
-        rounding = Rounding.decode(registers["OFM_PRECISION"])
-        overwrites_tables = table is None and not chip.reserves_tables
-        return cls(target, rounding, zero_point, low, high, table, overwrites_tables)
+        rounding = decode_rounding(registers["OFM_PRECISION"])
+        borrowed = None
+        if table is None and hardware.shram_size == _SMALLEST_SHRAM:
+            borrowed = Span(SHRAM, hardware.shram_size - TABLE_BYTES, TABLE_BYTES)
+        return cls(target, rounding, zero_point, low, high, table, borrowed)
+
+    def footprint(self, reads: list[Block]) -> Footprint:
+        """Of an operation that ends in this stage, and before it reads these."""
+        table = [self.table.span.block()] if self.table else []
+        borrowed = [self.borrowed.block()] if self.borrowed else []
+        return Footprint(reads + table, self.map.blocks + borrowed)
 
     def store(self, memory: Memory, values: np.ndarray) -> np.ndarray:
         """Finish scaled results, which it may overwrite, and return them as written."""
@@ -101,7 +101,7 @@ class Output:
         np.minimum(values, self.high, out=values)
         if self.table is not None:
             values = self.table.look_up(memory, values)
-        if self.overwrites_tables:
+        if self.borrowed:
             memory.forget(SHRAM)
         stored = values.astype(self.map.dtype)
         self.map.write(memory, stored)
@@ -109,6 +109,6 @@ class Output:
 
     def __str__(self) -> str:
         text = str(self.map)
-        if (self.low, self.high) != _LIMITS[self.map.dtype]:
+        if (self.low, self.high) != LIMITS[self.map.dtype]:
             text += f" clamp={self.low}..{self.high}"
         return text + (f" table={self.table.span}" if self.table else "")

@@ -7,26 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from ethosc.errors import SimulationError
+from ethosc.sim.hardware import Hardware
 from ethosc.sim.memory import Memory, Span
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import Rounding, scale
-from ethosc.sim.stream import Chip
 
 _RECORD = np.dtype([("bias", "<u4"), ("bias_top", "i1"), ("multiplier", "<u4"), ("shift", "u1")])
 
 
-def active_cores(registers: Registers, chip: Chip) -> int:
-    return 2 if chip.cores == 2 and registers["PARALLEL_MODE"] else 1
+def active_cores(registers: Registers, hardware: Hardware) -> int:
+    return 2 if hardware.weight_decoders == 2 and registers["PARALLEL_MODE"] else 1
 
 
-def core_streams(registers: Registers, chip: Chip, name: str) -> list[Span]:
+def core_streams(registers: Registers, hardware: Hardware, name: str) -> list[Span]:
     """The WEIGHT or SCALE stream of each core that has work. Cores take channels in turn."""
-    region = registers[f"{name}_REGION"] & 7
-    count = min(active_cores(registers, chip), registers["OFM_DEPTH_M1"] + 1)
-    return [
-        Span(region, registers[f"{prefix}_BASE"], registers[f"{prefix}_LENGTH"] & 0xFFFFFFFF)
-        for prefix in (name, f"{name}1")[:count]
-    ]
+    count = min(active_cores(registers, hardware), registers["OFM_DEPTH_M1"] + 1)
+    return [registers.span(name, core) for core in range(count)]
 
 
 @dataclass(slots=True)
@@ -34,8 +30,8 @@ class ChannelScales:
     streams: list[Span]
 
     @classmethod
-    def decode(cls, registers: Registers, chip: Chip) -> ChannelScales:
-        return cls(core_streams(registers, chip, "SCALE"))
+    def decode(cls, registers: Registers, hardware: Hardware) -> ChannelScales:
+        return cls(core_streams(registers, hardware, "SCALE"))
 
     def apply(self, memory: Memory, sums: np.ndarray, rounding: Rounding) -> np.ndarray:
         records: np.ndarray = np.empty(sums.shape[-1], _RECORD)

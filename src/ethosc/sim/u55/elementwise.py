@@ -8,13 +8,20 @@ from enum import IntEnum
 import numpy as np
 
 from ethosc.errors import SimulationError
-from ethosc.sim.feature_map import FeatureMap, Shape, element_type, zero_point
+from ethosc.sim.feature_map import FeatureMap, Scalar, Shape, element_type, zero_point
+from ethosc.sim.hardware import Hardware
 from ethosc.sim.memory import Memory
-from ethosc.sim.output import Output
+from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
-from ethosc.sim.scaling import GlobalScale, Rounding, scale, shift_right
-from ethosc.sim.stream import Chip
-from ethosc.sim.weights import WeightCache
+from ethosc.sim.scaling import (
+    GlobalScale,
+    Rounding,
+    leading_zeros,
+    scale,
+    shift_amounts,
+    shift_right,
+)
+from ethosc.sim.u55.output import Output, decode_rounding
 
 
 class Mode(IntEnum):
@@ -33,19 +40,6 @@ class Mode(IntEnum):
 _UNARY = {Mode.LRELU, Mode.ABS, Mode.CLZ}
 _SCALED = {Mode.MUL, Mode.ADD, Mode.SUB, Mode.LRELU, Mode.ABS}
 _SWAP, _SCALAR = 0x40, 0x80
-
-
-@dataclass(slots=True)
-class Scalar:
-    """An operand held in a register, less its zero point."""
-
-    value: int
-
-    def read(self, memory: Memory) -> np.ndarray:
-        return np.full((1, 1, 1), self.value, np.int64)
-
-    def __str__(self) -> str:
-        return str(self.value)
 
 
 @dataclass(slots=True)
@@ -71,13 +65,13 @@ class Elementwise:
     output: Output
 
     @classmethod
-    def decode(cls, registers: Registers, chip: Chip, parameter: int) -> Elementwise:
+    def decode(cls, registers: Registers, hardware: Hardware, parameter: int) -> Elementwise:
         if parameter > Mode.SHL:
             raise SimulationError(f"elementwise mode {parameter} is not modelled")
         if registers["IFM_UPSCALE"]:
             raise SimulationError("upscaling in an elementwise operation is not modelled")
         mode = Mode(parameter)
-        output = Output.decode(registers, chip)
+        output = Output.decode(registers, hardware)
         first = FeatureMap.decode(registers, "IFM", output.map.shape)
         operands: list[FeatureMap | Scalar] = [first]
         if mode not in _UNARY:
@@ -90,11 +84,11 @@ class Elementwise:
         scales = _operand_scales(registers, size) if mode in (Mode.ADD, Mode.SUB) else []
         return cls(mode, operands, scales, result_scale, output)
 
-    @property
-    def target(self) -> FeatureMap:
-        return self.output.map
+    def footprint(self) -> Footprint:
+        return self.output.footprint([block for each in self.operands for block in each.blocks])
 
-    def execute(self, memory: Memory, weights: WeightCache) -> np.ndarray:
+    def execute(self, machine: Machine) -> np.ndarray:
+        memory = machine.memory
         values = [operand.read(memory) for operand in self.operands]
         if self.operand_scales:
             values = [s.apply(v) for s, v in zip(self.operand_scales, values, strict=True)]
@@ -120,13 +114,12 @@ class Elementwise:
             case Mode.ABS:
                 return scaled(np.abs(a))
             case Mode.CLZ:
-                bit_length = np.frexp(a & 0xFFFFFFFF)[1]
-                return 32 - bit_length.astype(np.int64)
+                return leading_zeros(a)
             case Mode.SHR:
-                return shift_right(a, _shift_amounts(b, 63), self.output.rounding)
+                return shift_right(a, shift_amounts(b, 63), self.output.rounding)
             case Mode.SHL:
                 # Bits that leave the word are lost, as in TOSA's LOGICAL_LEFT_SHIFT.
-                return (a << _shift_amounts(b, 31)).astype(np.int32).astype(np.int64)
+                return (a << shift_amounts(b, 31)).astype(np.int32).astype(np.int64)
 
     def __str__(self) -> str:
         text = self.mode.name.lower() + (f" scale={self.scale}" if self.mode in _SCALED else "")
@@ -171,12 +164,6 @@ def _operand_scales(registers: Registers, element_size: int) -> list[OperandScal
         raise SimulationError(f"operand scaling mode {which} is not modelled for this input")
     if shift + headroom > 63:
         raise SimulationError(f"an operand shift of {shift} is not modelled")
-    full = OperandScale(multiplier << headroom, shift + headroom, Rounding.decode(precision))
+    full = OperandScale(multiplier << headroom, shift + headroom, decode_rounding(precision))
     fixed = OperandScale(1 << (headroom - 1))
     return [full, fixed] if which == 1 else [fixed, full]
-
-
-def _shift_amounts(amounts: np.ndarray, most: int) -> np.ndarray:
-    if amounts.min() < 0 or amounts.max() > most:
-        raise SimulationError(f"a shift by an amount outside 0 to {most} is not modelled")
-    return amounts

@@ -1,0 +1,103 @@
+"""Decoded convolution weights, and the sums that they make of an input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+import numpy as np
+
+from ethosc.errors import SimulationError
+from ethosc.sim.feature_map import FeatureMap
+from ethosc.sim.memory import Memory
+from ethosc.sim.window import Window
+
+SUB_KERNEL = 8
+"""The most rows or columns of input that one pass over a kernel spans."""
+_BATCH_ELEMENTS = 1 << 21
+"""How much of the unfolded input exists at a time."""
+
+
+class Traversal(Enum):
+    DEPTH_FIRST = auto()
+    PART_KERNEL_FIRST = auto()
+    DEPTHWISE = auto()
+
+    @classmethod
+    def decode(cls, kernel_stride: int, *, depthwise: bool) -> Traversal:
+        if depthwise:
+            return cls.DEPTHWISE
+        return cls.PART_KERNEL_FIRST if kernel_stride & 4 else cls.DEPTH_FIRST
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    values: np.ndarray
+    """Of shape (rows, columns, inputs, outputs). Depthwise kernels have one input."""
+    gain: int
+    """The largest sum of magnitudes of one output channel's weights."""
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Kernel:
+        return cls(values, int(np.abs(values).sum(axis=(0, 1, 2), dtype=np.int64).max()))
+
+    def convolve(
+        self, source: FeatureMap, window: Window, memory: Memory, *, depthwise: bool
+    ) -> np.ndarray:
+        # Floats reach BLAS, and are exact while every partial sum fits in the significand.
+        dtype = np.float32 if self.gain * source.peak <= 1 << 24 else np.float64
+        windows = window.slide(source.read(memory, dtype))
+        values: np.ndarray = self.values.astype(dtype)
+        if depthwise:
+            return np.einsum("yxijc,ijc->yxc", windows, values[:, :, 0]).astype(np.int64)
+        return _multiply(windows, values)
+
+
+class WeightOrder(Protocol):
+    """All that decides how a chip's weight streams hold a kernel. It is hashable."""
+
+    def unpack(self, streams: tuple[bytes, ...]) -> np.ndarray:
+        """The values of the `Kernel`."""
+
+
+class KernelCache:
+    """Kernels by the bytes that encode them, so that a clobbered weight buffer is noticed."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[tuple[bytes, ...], WeightOrder], Kernel] = {}
+
+    def get(self, streams: tuple[bytes, ...], order: WeightOrder) -> Kernel:
+        if (kernel := self._kernels.get((streams, order))) is None:
+            kernel = self._kernels[streams, order] = Kernel.of(order.unpack(streams))
+        return kernel
+
+
+def require_empty_padding(stream: np.ndarray, unpacked: np.ndarray) -> None:
+    if np.count_nonzero(stream) != np.count_nonzero(unpacked):
+        raise SimulationError("its weight stream has weights where only padding belongs")
+
+
+def runs(total: int, size: int) -> list[tuple[int, int]]:
+    """`total` cut into pieces of `size`, as (count, size) of the whole ones and of the rest."""
+    whole, rest = divmod(total, size)
+    return [run for run in ((whole, size), (1, rest)) if all(run)]
+
+
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
+def _multiply(windows: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    rows, columns = windows.shape[:2]
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    taps, channels = matrix.shape
+    sums = np.empty((rows, columns, channels), np.int64)
+    width = max(1, _BATCH_ELEMENTS // taps)
+    height = max(1, width // columns)
+    for y in range(0, rows, height):
+        for x in range(0, columns, width):
+            batch = windows[y : y + height, x : x + width]
+            products = batch.reshape(-1, taps) @ matrix
+            sums[y : y + height, x : x + width] = products.reshape(*batch.shape[:2], channels)
+    return sums

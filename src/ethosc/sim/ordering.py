@@ -1,0 +1,83 @@
+"""Finds races with DMA: transfers run beside other operations unless the stream waits.
+
+The NPU keeps a queue of each kind. A command returns once its work is queued, and a wait returns
+once all but the newest so many of a queue are done. Races between two operations that are not
+transfers are a matter of block dependencies, which are not modelled.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from ethosc.errors import SimulationError
+from ethosc.sim.hardware import OPERATIONS_IN_FLIGHT, Hardware
+from ethosc.sim.memory import Block, Span
+from ethosc.sim.operation import Footprint, Operation
+
+_Job = list[tuple[Operation, Footprint]]
+"""One place in a queue: an operation, or a chain of them."""
+
+
+def require_no_race(operations: Sequence[Operation], hardware: Hardware) -> None:
+    """Every footprint must be known to lie inside its region."""
+    transfers: deque[_Job] = deque(maxlen=hardware.transfers_in_flight)
+    others: deque[_Job] = deque(maxlen=OPERATIONS_IN_FLIGHT)
+    job: _Job = []
+    for operation in operations:
+        _drain(transfers, operation.waits.transfers)
+        _drain(others, operation.waits.operations)
+        footprint = operation.work.footprint()
+        if operation.is_transfer:
+            _drain(transfers, hardware.transfers_in_flight - 1)
+            _require_apart(operation, footprint, [*transfers, *others, job])
+            transfers.append([(operation, footprint)])
+        else:
+            _require_apart(operation, footprint, transfers)
+            job.append((operation, footprint))
+            if not footprint.chained:
+                others.append(job)
+                job = []
+
+
+def _drain(queue: deque[_Job], remaining: int | None) -> None:
+    while remaining is not None and len(queue) > remaining:
+        queue.popleft()
+
+
+def _require_apart(operation: Operation, footprint: Footprint, running: Iterable[_Job]) -> None:
+    for earlier, theirs in chain.from_iterable(running):
+        for ours_does, theirs_does, where in _conflicts(footprint, theirs):
+            raise SimulationError(
+                f"{operation.place}: it {ours_does} {where}, which {earlier.place} {theirs_does}, "
+                f"with no wait between them\n  {operation.work}\n  {earlier.work}"
+            )
+
+
+def _conflicts(ours: Footprint, theirs: Footprint) -> Iterator[tuple[str, str, Span]]:
+    for ours_does, blocks, theirs_does, others in (
+        ("reads", ours.reads, "writes", theirs.writes),
+        ("writes", ours.writes, "reads", theirs.reads),
+        ("writes", ours.writes, "writes", theirs.writes),
+    ):
+        for a in blocks:
+            for b in others:
+                if a.region == b.region and (where := _first_shared(a, b)) is not None:
+                    yield ours_does, theirs_does, where
+
+
+def _first_shared(a: Block, b: Block) -> Span | None:
+    """Strided blocks may interleave, so ranges that overlap are compared byte by byte."""
+    starts, ends = zip(*((s.address, s.end) for s in (a.span(), b.span())), strict=True)
+    if max(starts) >= min(ends):
+        return None
+    base = min(starts)
+    marks = np.zeros((2, max(ends) - base), bool)
+    for mark, block in zip(marks, (a, b), strict=True):
+        shape, strides = (*block.shape, block.dtype.itemsize), (*block.strides, 1)
+        np.ndarray(shape, bool, mark, block.address - base, strides)[...] = True
+    shared = marks[0] & marks[1]
+    return Span(a.region, base + int(shared.argmax()), 1) if shared.any() else None

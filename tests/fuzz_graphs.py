@@ -12,9 +12,9 @@ from witness import CHIPS, vela_for
 from ethosc import ir, sim
 from ethosc.backend.schedule import Schedule
 from ethosc.pipeline.delegate import prepared
-from ethosc.transform.hazards import avoid_hazards
 from ethosc.transform.legalize import legalize
 from ethosc.transform.rewrite import rewired
+from ethosc.transform.vela.workarounds import work_around
 
 
 def assert_same(actual, wanted):
@@ -66,7 +66,7 @@ def simpler(graph, feed):
 
 def shrunk(graph, feed, vela, schedule, error):
     for smaller, inputs in simpler(graph, feed):
-        case = avoid_hazards(smaller, vela.target.limits), inputs, vela, schedule
+        case = work_around(smaller, vela.target.limits), inputs, vela, schedule
         if len(case[0].nodes) < len(graph.nodes) and type(found := failure(*case)) is type(error):
             return shrunk(*case, found)
     return graph, error

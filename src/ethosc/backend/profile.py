@@ -46,7 +46,9 @@ class Profile:
             stores = (row.get(f"{memory}_ac") for memory in ("OffChipFlash", "OnChipFlash", "Dram"))
             steps.append(
                 Step(
-                    None if index is None else _maker(graph.nodes[index], row["operator"], detail),
+                    None
+                    if index is None
+                    else _producer(graph.nodes[index], row["operator"], detail),
                     row["operator"],
                     int(row["op_cycles"]),
                     int(row["mac_count"]),
@@ -59,13 +61,16 @@ class Profile:
         return cls(tuple(steps))
 
 
-def _maker(node: ir.Node, operator: str, detail: dict[str, str]) -> ir.Node:
+def _producer(node: ir.Node, operator: str, detail: dict[str, str]) -> ir.Node:
     """Vela names an operation after what it writes, which may be a later concat or activation."""
     if (joined := node.match(ir.Concat)) and node.rank == 4 and operator != "MemoryCopy":
         offset = int(detail[f"ofm_offset_{'nhwc'[joined.op.axis]}"] or 0)
         for node in joined.inputs:
             if (offset := offset - node.shape[joined.op.axis]) < 0:
                 break
+        # Padding on several axes is one concatenation inside another.
+        if node.match(ir.Concat):
+            return _producer(node, operator, detail)
     elif node.match(ir.Pad) and operator != "MemoryCopy":
         node = node.inputs[0]
     fused = isinstance(node.op, ir.Table | ir.Clamp) and operator not in ("LUT", "Clamp")

@@ -53,10 +53,9 @@ class Schedule:
             given.cop_format or cls.cop_format,
         )
 
-    def safe_for(self, graph: ir.Graph) -> Schedule:
-        """Vela sizes a cascade's rolling buffers as if every op read from its input's first row.
-        Where one skips rows, those that it needs can be overwritten before it reads them."""
-        if "cascading" in self.disabled or not any(_skips_rows(graph, x) for x in graph.nodes):
+    def for_graph(self, graph: ir.Graph) -> Schedule:
+        """Vela can be told to keep one tensor whole only by telling it to keep them all."""
+        if "cascading" in self.disabled or not any(x.match(ir.Materialize) for x in graph.nodes):
             return self
         return replace(self, disabled=(*self.disabled, "cascading"))
 
@@ -90,16 +89,6 @@ class Schedule:
                 "",
             ]
         )
-
-
-def _skips_rows(graph: ir.Graph, node: ir.Node) -> bool:
-    """Whether this is a slice from a later row of a tensor that Vela may hold only in part."""
-    if not isinstance(node.op, ir.Slice) or node.rank < 3 or not node.op.start[-3]:
-        return False
-    source = node.inputs[0]
-    while source.match(ir.Reshape) and graph.uses[source] == 1:
-        source = source.inputs[0]
-    return bool(source.inputs) and graph.uses[source] == 1
 
 
 class _Parser(argparse.ArgumentParser):

@@ -80,18 +80,13 @@ def _concat(w: Writer, node: Node[ir.Concat], *parts: Tensor) -> Tensor:
 
 @emits(ir.Pad)
 def _pad(w: Writer, node: Node[ir.Pad], x: Tensor) -> Tensor:
-    if node.op.value:
-        widths = w.shape([width for pair in node.op.widths for width in pair])
-        return w.op("PAD", [x, widths, w.number(node.op.value, node.dtype)], node.shape, node.dtype)
-    # Vela folds a PAD with level 0 into a convolution that follows, whatever its zero point.
-    for axis, widths_here in enumerate(node.op.widths):
-        if any(widths_here):
-            before, after = (
-                [w.const(np.zeros(ir.resized(x.shape, axis, n), node.dtype.numpy))] if n else []
-                for n in widths_here
-            )
-            shape = ir.resized(x.shape, axis, node.shape[axis])
-            x = w.op("CONCAT", [*before, x, *after], shape, node.dtype, axis)
+    widths = w.shape([width for pair in node.op.widths for width in pair])
+    return w.op("PAD", [x, widths, w.number(node.op.value, node.dtype)], node.shape, node.dtype)
+
+
+@emits(ir.Materialize)
+def _materialize(w: Writer, node: Node[ir.Materialize], x: Tensor) -> Tensor:
+    """TOSA cannot say this. The schedule does."""
     return x
 
 
@@ -184,12 +179,11 @@ def _geometry(op: ir.Window) -> tuple[list[int], list[int]]:
 @emits(ir.Conv)
 def _conv(w: Writer, node: Node[ir.Conv], x: Tensor) -> Tensor:
     op = node.op
-    name, weights = "CONV2D", op.weights
-    if op.is_depthwise:
-        name, weights = "DEPTHWISE_CONV2D", weights.transpose(1, 2, 0, 3)
+    name = "DEPTHWISE_CONV2D" if op.is_depthwise else "CONV2D"
     total = INT32 if x.dtype is INT8 else INT48
     bias = w.const(op.bias.astype(np.int32 if total is INT32 else np.int64), total)
-    stored, offset = w.weights(weights, (name, op.rows.dilation, op.columns.dilation), bias, op.out)
+    offset = op.weight_zero_point
+    stored = w.const(op.tosa_weights + np.int8(offset))
     inputs = [x, stored, bias, w.number(op.zero_point, x.dtype), w.number(offset, INT8)]
     attributes = *_geometry(op), [op.rows.dilation, op.columns.dilation], False, tosa_type(total)
     return w.rescale(w.op(name, inputs, node.shape, total, *attributes), 0, op.out)

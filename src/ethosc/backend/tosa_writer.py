@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import tosa_serializer as ts
 
-from ethosc.errors import VelaError
 from ethosc.ir import INT8, INT32, DType, Requant, Shape
 
 INT48 = "int48"
@@ -33,7 +32,6 @@ class Writer:
         self._file = ts.TosaSerializer("", targetMinor=0, targetDraft=False)
         self._block = self._file.currRegion.currBasicBlock
         self._constants: dict[object, Tensor] = {}
-        self._weights: dict[bytes, tuple[object, dict[object, Tensor]]] = {}
         self._count = 0
         self.prefix = "t"
 
@@ -55,22 +53,6 @@ class Writer:
             data = np.ascontiguousarray(value)
             self._file.addConst(list(value.shape), tosa_type(dtype), data, tensor.name)
         return self._constants[key]
-
-    def weights(
-        self, value: np.ndarray, use: object, bias: Tensor, out: Requant
-    ) -> tuple[Tensor, int]:
-        """A convolution's weights, and their zero point. `use` is how they will be applied.
-
-        Vela encodes equal bytes once, even for another kind of convolution, and if the scales are
-        equal too it reuses the bias. A zero point makes them differ as stored, but not in meaning.
-        """
-        lowest, highest = INT8.min - min(int(value.min()), 0), INT8.max - max(int(value.max()), 0)
-        for offset in sorted(range(lowest, highest + 1), key=abs):
-            stored, wanted = value + np.int8(offset), (offset, value.shape, use)
-            first, biases = self._weights.setdefault(stored.tobytes(), (wanted, {}))
-            if first == wanted and biases.setdefault((out.multiplier, out.shift), bias) == bias:
-                return self.const(stored), offset
-        raise VelaError("Vela would confuse this layer with others that have the same weights")
 
     def number(self, value: int, dtype: DType | str) -> Tensor:
         storage = dtype.numpy if isinstance(dtype, DType) else np.int64

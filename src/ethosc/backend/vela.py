@@ -63,7 +63,7 @@ class Vela:
     ) -> Compiled:
         """`data` is the graph's TOSA, if that is already written."""
         target, data = self.target, data or tosa.emit(graph)
-        schedule = (schedule or Schedule()).safe_for(graph)
+        schedule = (schedule or Schedule()).for_graph(graph)
         system = (
             f"[architecture]\nmacs={target.macs}\ncores={target.cores}\n"
             f"[vela]\nsystem_config_name={target.system_config}\n"

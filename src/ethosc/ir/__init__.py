@@ -20,6 +20,7 @@ from ethosc.ir.graph import Const, Graph, Input, Node, Op, postorder
 from ethosc.ir.movement import (
     Concat,
     Gather,
+    Materialize,
     Pad,
     Reshape,
     Reverse,
@@ -61,6 +62,7 @@ __all__ = [
     "InvalidGraph",
     "LeadingZeros",
     "MatMul",
+    "Materialize",
     "Max",
     "MaxPool",
     "Maximum",

@@ -125,6 +125,17 @@ class Gather(Op):
         return rows[indices]
 
 
+@dataclass(frozen=True)
+class Materialize(Op):
+    """No operation, but a demand that its input be stored whole, not a few rows at a time."""
+
+    def infer(self, x: Node) -> tuple[Shape, DType]:
+        return x.shape, x.dtype
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+
 def past_reshape(x: Node) -> Node:
     """What `x` reshapes, or `x` itself if it is no reshape."""
     return x.inputs[0] if x.match(Reshape) else x

@@ -82,6 +82,8 @@ class Conv(Window):
     groups: int
     zero_point: int
     out: Requant
+    weight_zero_point: int = 0
+    """Added to the weights as they are stored. It does not change the result."""
 
     @classmethod
     def pointwise(cls, matrix: np.ndarray, zero_point: int, out: Requant) -> Conv:
@@ -96,6 +98,11 @@ class Conv(Window):
     @property
     def is_depthwise(self) -> bool:
         return self.groups == len(self.weights) > 1 and self.weights.shape[3] == 1
+
+    @property
+    def tosa_weights(self) -> np.ndarray:
+        """TOSA has a depthwise convolution's channels after its rows and columns."""
+        return self.weights.transpose(1, 2, 0, 3) if self.is_depthwise else self.weights
 
     def padding_value(self, dtype: DType) -> int:
         return self.zero_point

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ethosc import ir
 from ethosc.ir import Node
 from ethosc.transform.rewrite import rewired
@@ -11,14 +9,7 @@ from ethosc.transform.rewrite import rewired
 MAX_RANK = 6
 
 
-@dataclass(frozen=True)
-class Trimmed:
-    graph: ir.Graph
-    kept: tuple[int, ...]
-    """Which of the inputs are still read. Vela would drop the others without a word."""
-
-
-def trim_edges(graph: ir.Graph) -> Trimmed:
+def trim_edges(graph: ir.Graph) -> ir.Graph:
     """Takes the reshapes off the graph's edges, where Vela might make copies of them."""
     outputs = [ir.past_reshape(x) for x in graph.outputs]
     used = ir.Graph((), tuple(outputs))
@@ -38,7 +29,6 @@ def trim_edges(graph: ir.Graph) -> Trimmed:
         else:
             shaped = {x: ir.reshape(new[x], *x.shape) for x in node.inputs}
             new[node] = rewired(node, shaped)
-    kept = tuple(index for index, node in enumerate(graph.inputs) if node in new)
-    inputs = tuple(new[graph.inputs[index]] for index in kept)
+    inputs = tuple(new.get(node, node) for node in graph.inputs)
     results = tuple(new[x] if new[x].rank else ir.reshape(new[x], 1) for x in outputs)
-    return Trimmed(ir.Graph(inputs, results), kept)
+    return ir.Graph(inputs, results)

@@ -1,75 +1,74 @@
-"""Replaces every node with one of its forms, until only native nodes are left."""
+"""The passes that turn a graph into one that Vela compiles rightly for a chip."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from ethosc import ir
-from ethosc.errors import CompileError
-from ethosc.ir import Node
 from ethosc.target import Limits
 from ethosc.transform.copies import copy_elementwise, stage_constants
-from ethosc.transform.edges import Trimmed, trim_edges
-from ethosc.transform.forms import NATIVE, offered
-from ethosc.transform.hazards import avoid_hazards
+from ethosc.transform.edges import trim_edges
+from ethosc.transform.forms import is_legal
 from ethosc.transform.repeats import join_repeats
 from ethosc.transform.reshapes import move_reshapes
-from ethosc.transform.rewrite import rewired
+from ethosc.transform.selection import Choose, NoForm, first_form, select_forms
+from ethosc.transform.vela.workarounds import WORKAROUNDS, Workaround, work_around
 
-MAX_DEPTH = 24
-Choose = Callable[[Node, list[str]], str]
-"""Picks one of the names of a node's forms."""
+__all__ = ["Choose", "Legalized", "NoForm", "first_form", "legalize", "run_passes"]
 
-
-class NoForm(CompileError):
-    """No way is known to run a node on the chip."""
+Passes = dict[str, Callable[[ir.Graph], ir.Graph]]
+"""By name, in the order in which they run."""
 
 
-def first_form(node: Node, names: list[str]) -> str:
-    return names[0]
+@dataclass(frozen=True)
+class Legalized:
+    graph: ir.Graph
+    kept: tuple[int, ...]
+    """Which of the inputs are still read. Vela would drop the others without a word."""
 
 
-def legalize(graph: ir.Graph, limits: Limits, choose: Choose = first_form) -> Trimmed:
-    graph = join_repeats(graph, limits)
-    outputs = _Legalizer(limits, choose).subgraph(graph.outputs, frozenset(), 0)
-    trimmed = trim_edges(move_reshapes(ir.Graph(graph.inputs, outputs)))
-    legal = copy_elementwise(stage_constants(trimmed.graph))
-    # This comes last, since any other rewrite may bring two such ops together.
-    return replace(trimmed, graph=avoid_hazards(legal, limits))
+def legalize(
+    graph: ir.Graph,
+    limits: Limits,
+    choose: Choose = first_form,
+    workarounds: Sequence[Workaround] = WORKAROUNDS,
+) -> Legalized:
+    passes: Passes = {
+        "join repeats": partial(join_repeats, limits=limits),
+        "select forms": partial(select_forms, limits=limits, choose=choose),
+        "move reshapes": move_reshapes,
+        "trim edges": trim_edges,
+        "stage constants": stage_constants,
+        "copy elementwise": copy_elementwise,
+        # This comes last, since any other pass may bring about what it avoids.
+        "work around Vela": partial(work_around, limits=limits, workarounds=workarounds),
+    }
+    graph = run_passes(graph, passes, limits)
+    kept = tuple(index for index, node in enumerate(graph.inputs) if graph.uses[node])
+    return Legalized(ir.Graph(tuple(graph.inputs[index] for index in kept), graph.outputs), kept)
 
 
-class _Legalizer:
-    def __init__(self, limits: Limits, choose: Choose) -> None:
-        self.limits, self.choose = limits, choose
-        self.legal: set[Node] = set()
+def run_passes(graph: ir.Graph, passes: Passes, limits: Limits) -> ir.Graph:
+    """The result must be well typed and legal. If it is not, the error names the pass to blame."""
+    results = {}
+    for name, run in passes.items():
+        results[name] = graph = run(graph)
+    if (fault := _fault(graph, limits)) is None:
+        return graph
+    # The tuner runs the passes hundreds of times, so the earlier results are checked only now.
+    for name, result in reversed(results.items()):
+        if _fault(result, limits) is None:
+            break
+        culprit = name
+    raise ir.InvalidGraph(f"the graph is not legal from the pass {culprit!r} on: {fault}")
 
-    def subgraph(
-        self, outputs: tuple[Node, ...], settled: frozenset[type], depth: int
-    ) -> tuple[Node, ...]:
-        new: dict[Node, Node] = {}
-        for node in ir.postorder(outputs, lambda x: () if x in self.legal else x.inputs):
-            new[node] = (
-                node if node in self.legal else self.node(rewired(node, new), settled, depth)
-            )
-        return tuple(new[node] for node in outputs)
 
-    def node(self, node: Node, settled: frozenset[type], depth: int) -> Node:
-        """`settled` holds the ops that were already native when a faster form replaced them.
-
-        Their native descendants stay as they are, or two such forms could take turns for ever.
-        """
-        forms, kind = offered(node, self.limits), type(node.op)
-        names = [NATIVE] if NATIVE in forms and kind in settled else list(forms)
-        if not names or depth > MAX_DEPTH:
-            sources = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in node.inputs)
-            raise NoForm(f"the NPU cannot do this {kind.__name__} of {sources}")
-        name = self.choose(node, names) if len(names) > 1 else names[0]
-        if name == NATIVE:
-            self.legal.add(node)
-            return node
-        result = forms[name]().attribute(node.origin)
-        ir.require((result.shape, result.dtype) == (node.shape, node.dtype), f"{name} is mistyped")
-        return self.subgraph(
-            (result,), settled | {kind} if NATIVE in forms else settled, depth + 1
-        )[0]
+def _fault(graph: ir.Graph, limits: Limits) -> str | None:
+    try:
+        graph.verify()
+    except ir.InvalidGraph as error:
+        return str(error)
+    illegal = (node for node in graph.nodes if not is_legal(node, limits))
+    return next((f"the NPU cannot do {node!r}" for node in illegal), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -19,6 +19,18 @@ def rewired(node: Node, new: Mapping[Node, Node]) -> Node:
     """`node`, reading the replacements of its inputs."""
     inputs = tuple(new.get(x, x) for x in node.inputs)
     return node if inputs == node.inputs else replace(node, inputs=inputs)
+
+
+def mapped(
+    graph: Graph, replacement: Callable[[Node], Node], only: Container[Node] | None = None
+) -> Graph:
+    """Replaces every node once, or only some, from the inputs on."""
+    new: dict[Node, Node] = {}
+    for old in graph.nodes:
+        new[old] = rewired(old, new)
+        if only is None or old in only:
+            new[old] = replacement(new[old]).attribute(old.origin)
+    return Graph(graph.inputs, tuple(new[node] for node in graph.outputs))
 
 
 class Rules:

@@ -10,6 +10,7 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import INT8, Node
 from ethosc.transform.rewrite import Rules, Uses
+from ethosc.transform.vela.folding import rescale_each_part
 
 simplify = Rules()
 LEVELS = np.arange(-128, 128, dtype=np.int8)
@@ -97,24 +98,8 @@ def drop_unit_rescale(node: Node[ir.Rescale], uses: Uses) -> Node | None:
     return x if unchanged else None
 
 
-@simplify.rule(ir.Rescale)
-def rescale_each_part(node: Node[ir.Rescale], uses: Uses) -> Node | None:
-    """rescale(concat(a, b)) -> concat(rescale(a), rescale(b)), and likewise for a pad.
-
-    Vela does this itself, but then forgets where the result goes if that is in another concat.
-    """
-    x, op = node.inputs[0], node.op
-    joined = ir.past_reshape(x)
-    if op.out.per_channel or uses(x) > 1 or uses(joined) > 1:
-        return None
-    if padded := joined.match(ir.Pad):
-        value = int(op.evaluate(np.array(padded.op.value)))
-        return ir.reshape(ir.Pad(padded.op.widths, value)(op(*padded.inputs)), *node.shape)
-    return (
-        ir.reshape(joined.op(*map(op, joined.inputs)), *node.shape)
-        if joined.match(ir.Concat)
-        else None
-    )
+# This one also frees each part to take the rescale itself, so it runs before legalizing too.
+simplify.rule(ir.Rescale)(rescale_each_part)
 
 
 @simplify.rule(ir.Clamp)

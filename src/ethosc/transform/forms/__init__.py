@@ -10,6 +10,6 @@ from ethosc.transform.forms import (  # noqa: F401
     transpose,
     windows,
 )
-from ethosc.transform.forms.registry import NATIVE, Form, offered
+from ethosc.transform.forms.registry import NATIVE, Form, is_legal, offered
 
-__all__ = ["NATIVE", "Form", "offered"]
+__all__ = ["NATIVE", "Form", "is_legal", "offered"]

@@ -11,18 +11,13 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import INT8, INT16, INT32, Node, Requant, Shape
 from ethosc.target import Limits
-from ethosc.transform.forms.registry import Form, forms, native
+from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.shapes import divisors, grid, merge_runs, regroup
+from ethosc.transform.vela.restrictions import broadcasts_both_operands
 
 
 def _is_wide_table(node: Node) -> bool:
     return isinstance(node.op, ir.Table) and (node.inputs[0].dtype, node.dtype) == (INT8, INT16)
-
-
-def _has_whole_operand(node: Node) -> bool:
-    """Vela broadcasts both operands with a constant as large as the result, and gets it wrong
-    after a reshape."""
-    return any(x.shape == node.shape for x in node.inputs)
 
 
 def _best_shape(node: Node, limits: Limits) -> Shape:
@@ -47,9 +42,14 @@ def _well_shaped(node: Node, limits: Limits) -> bool:
     return fills_lanes or shape == _best_shape(node, limits)
 
 
+@legal(ir.Unary, ir.Binary)
+def elementwise_is_legal(node: Node, limits: Limits) -> bool:
+    return not _is_wide_table(node) and not broadcasts_both_operands(node)
+
+
 @native(ir.Unary, ir.Binary)
 def elementwise_is_native(node: Node, limits: Limits) -> bool:
-    return not _is_wide_table(node) and _has_whole_operand(node) and _well_shaped(node, limits)
+    return elementwise_is_legal(node, limits) and _well_shaped(node, limits)
 
 
 @forms(ir.Unary, ir.Binary)
@@ -57,7 +57,7 @@ def elementwise_forms(node: Node, limits: Limits) -> Iterator[Form]:
     if _is_wide_table(node):
         yield from _wide_table(node)
         return
-    if not _has_whole_operand(node):
+    if broadcasts_both_operands(node):
         index = max((0, 1), key=lambda i: (not node.inputs[i].match(ir.Const), node.inputs[i].size))
         yield "repeated", partial(_repeated, node, index)
         return

@@ -18,7 +18,9 @@ Check = TypeVar("Check", bound=Callable[[Any, Limits], bool])
 NATIVE = "native"
 
 _OFFERS: defaultdict[type, list[Callable[[Any, Limits], Iterator[Form]]]] = defaultdict(list)
-_CHECKS: dict[type, Callable[[Any, Limits], bool]] = {}
+_Checks = dict[type, Callable[[Any, Limits], bool]]
+_NATIVE: _Checks = {}
+_LEGAL: _Checks = {}
 
 
 def forms(*kinds: type[Op]) -> Callable[[Offer], Offer]:
@@ -33,23 +35,46 @@ def forms(*kinds: type[Op]) -> Callable[[Offer], Offer]:
 
 
 def native(*kinds: type[Op]) -> Callable[[Check], Check]:
-    """Registers the test of whether Vela can be given a node as it is."""
+    """Registers the test of whether a node may be chosen as its own form."""
+    return _registering(_NATIVE, kinds)
 
+
+def legal(*kinds: type[Op]) -> Callable[[Check], Check]:
+    """Registers the test of whether Vela can be given a node at all, if that is wider than
+    `native`, which also turns away shapes that are merely slow."""
+    return _registering(_LEGAL, kinds)
+
+
+def offered(node: Node, limits: Limits) -> dict[str, Callable[[], Node]]:
+    found: dict[str, Callable[[], Node]] = {}
+    if _is_native(node, limits):
+        found[NATIVE] = lambda: node
+    for offer in _offers(node):
+        found.update(offer(node, limits))
+    return found
+
+
+def is_legal(node: Node, limits: Limits) -> bool:
+    return (_check(_LEGAL, node) or _is_native)(node, limits)
+
+
+def _is_native(node: Node, limits: Limits) -> bool:
+    """An op that has neither a test nor any form is always native."""
+    check = _check(_NATIVE, node)
+    return check(node, limits) if check else not _offers(node)
+
+
+def _registering(checks: _Checks, kinds: tuple[type[Op], ...]) -> Callable[[Check], Check]:
     def register(check: Check) -> Check:
-        _CHECKS.update(dict.fromkeys(kinds, check))
+        checks.update(dict.fromkeys(kinds, check))
         return check
 
     return register
 
 
-def offered(node: Node, limits: Limits) -> dict[str, Callable[[], Node]]:
-    """An op that has neither a test nor any form is always native."""
-    kinds = type(node.op).__mro__
-    offers = [offer for kind in kinds for offer in _OFFERS.get(kind, ())]
-    check = next((_CHECKS[kind] for kind in kinds if kind in _CHECKS), None)
-    found: dict[str, Callable[[], Node]] = {}
-    if check(node, limits) if check else not offers:
-        found[NATIVE] = lambda: node
-    for offer in offers:
-        found.update(offer(node, limits))
-    return found
+def _offers(node: Node) -> list[Callable[[Any, Limits], Iterator[Form]]]:
+    return [offer for kind in type(node.op).__mro__ for offer in _OFFERS.get(kind, ())]
+
+
+def _check(checks: _Checks, node: Node) -> Callable[[Any, Limits], bool] | None:
+    return next((checks[kind] for kind in type(node.op).__mro__ if kind in checks), None)

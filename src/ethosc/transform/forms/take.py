@@ -10,9 +10,10 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import INT32, Node, Requant
 from ethosc.target import Limits
-from ethosc.transform.forms.registry import Form, forms, native
+from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.repeats import repeat_factor
 from ethosc.transform.shapes import ceil_div
+from ethosc.transform.vela.restrictions import slices_five_axes
 
 # Each run is one copy on the NPU. Many are a last resort, and too many would not fit in flash.
 FEW_RUNS = 64
@@ -137,6 +138,11 @@ def _by_matrix(node: Node[ir.Take]) -> Node:
     return ir.Resample(axis, matrix, 0, unit)(x)
 
 
+@legal(ir.Concat, ir.Slice, ir.Pad)
+def copy_is_legal(node: Node, limits: Limits) -> bool:
+    return not slices_five_axes(node)
+
+
 @native(ir.Concat)
 def concat_is_native(node: Node[ir.Concat], limits: Limits) -> bool:
     return len(node.inputs) <= MAX_PARTS and _few_copies(node.shape)
@@ -144,8 +150,6 @@ def concat_is_native(node: Node[ir.Concat], limits: Limits) -> bool:
 
 @native(ir.Slice, ir.Pad)
 def copy_is_native(node: Node, limits: Limits) -> bool:
-    """Never of more than four axes. Vela folds such a slice into an op of four, such as a product
-    with a batch axis, and then splits that op up for ever."""
     return _few_copies(node.shape) or (node.rank == 4 and _merged_axes(node) is None)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import INT32, Node
 from ethosc.target import Limits
-from ethosc.transform.forms.registry import Form, forms, native
+from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.shapes import grid, merge_transpose
 
 MAX_SLICES = 16
@@ -21,6 +21,12 @@ MAX_BLOCK = 256
 def _longest_axis(x: Node, limits: Limits) -> int:
     # An int32 element is moved as several narrower ones.
     return limits.axis // (4 if x.dtype is INT32 else 1)
+
+
+@legal(ir.Transpose)
+def transpose_is_legal(node: Node[ir.Transpose], limits: Limits) -> bool:
+    (x,) = node.inputs
+    return sum(size > 1 for size in x.shape) <= 3 and max(x.shape) <= _longest_axis(x, limits)
 
 
 @native(ir.Transpose)

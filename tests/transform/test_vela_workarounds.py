@@ -13,6 +13,7 @@ from ethosc.backend.schedule import Schedule
 from ethosc.ir import INT8, INT16, INT32, Requant
 from ethosc.target import resolve
 from ethosc.transform.legalize import legalize
+from ethosc.transform.vela.workarounds import work_around
 
 
 def assert_exact(inputs, *outputs, target="ethos-u55-128"):
@@ -183,6 +184,7 @@ def test_a_slice_from_a_later_row_inside_a_cascade(rows):
     scale, one = ir.Mul((0, 0), Requant.of(0.9, 3, INT8)), ir.scalar(1, x)
     whole = scale(ir.Copy()(x), one)
     graphs = [ir.Graph((x,), (scale(ir.narrow(whole, 1, row, rows), one),)) for row in range(8)]
+    graphs = [work_around(graph, resolve().limits) for graph in graphs]
     feed = [np.random.default_rng(0).integers(-128, 128, x.shape, np.int8)]
     small, vela = Schedule(optimise="Size"), vela_for("ethos-u55-128")
     for graph in graphs:

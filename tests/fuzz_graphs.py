@@ -25,7 +25,7 @@ def assert_same(actual, wanted):
 def draw_legal(seed, chips=CHIPS):
     """A legal graph that computes what a random one does, its inputs, a Vela and a schedule."""
     choices, vela = random.Random(seed), vela_for(chips[seed % len(chips)])
-    graph, feed = draw_graph(seed)
+    graph, feed = draw_graph(seed, vela.target.limits)
     legal = legalize(prepared(graph), vela.target.limits, lambda _, names: choices.choice(names))
     kept = [feed[i].reshape(x.shape) for i, x in zip(legal.kept, legal.graph.inputs, strict=True)]
     assert_same(legal.graph.verify().evaluate(kept), graph.evaluate(feed))

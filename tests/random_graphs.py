@@ -26,7 +26,8 @@ def step(weight):
 class Drawing:
     """A graph in the making, with each node's value so that scales can be made to fit."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, limits):
+        self.limits = limits
         self.r, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.values, self.nodes = {}, []
 
@@ -142,6 +143,12 @@ def rescale(d, x):
     return d.scaled(lambda out: ir.Rescale(zero_point, out)(x), x.dtype, plain=True)
 
 
+@step(1)
+def round_trip(d, x):
+    """A rescale in another shape, which Vela fuses across both reshapes."""
+    return ir.reshape(rescale(d, reshape(d, x)), *x.shape)
+
+
 @step(5)
 def binary(d, x):
     shape = d.r.choice([x.shape, [d.r.choice([1, n]) for n in x.shape]])
@@ -167,7 +174,9 @@ def convolution(d, x):
     weights = d.levels((outputs, *(s.kernel for s in spans), x.shape[3] // groups), INT8)
     fixed = *spans, weights, d.levels(outputs, INT16).astype(int), groups, d.zero_point(x.dtype)
     bits = ir.conv_multiplier_bits(x.dtype)
-    return d.scaled(lambda out: ir.Conv(*fixed, out)(x), x.dtype, channels=outputs, bits=bits)
+    return d.scaled(
+        lambda out: ir.Conv(*fixed, out)(x), x.dtype, channels=outputs, bits=bits, plain=True
+    )
 
 
 @step(1)
@@ -194,14 +203,40 @@ def product(d, x):
     return d.scaled(lambda out: ir.MatMul(zero_points, 0, out)(*operands), INT8)
 
 
+@step(1)
+def gather(d, x):
+    ir.require(d.limits.gather and x.dtype is not INT32, "the chip cannot")
+    rows = ir.reshape(x, -1, x.shape[-1])
+    parts = []
+    for _ in range(d.r.choice([1, 1, 1, 2])):
+        parts.append(ir.Input((d.r.choice([1, 3, 16, 50]),), INT32)())
+        d.values[parts[-1]] = d.numbers.integers(0, rows.shape[0], parts[-1].shape, np.int32)
+    return ir.Gather()(rows, ir.concat(parts, 0))
+
+
+@step(1)
+def interpolate(d, x):
+    x, factors = pixels(x), [d.r.choice([2, 2, 4]) for _ in range(2)]
+    ir.require(d.limits.upscales(x.shape, *factors) and min(x.shape[1:3]) > 1, "the chip cannot")
+    return ir.Interpolate(*factors)(x)
+
+
+THEMES = [
+    [binary, binary, binary, table, table, table, rescale, clamp, reshape],
+    [binary, binary, rescale, round_trip, reshape, convolution, max_pool],
+    [convolution, convolution, binary, table, max_pool, narrow, narrow],
+    [gather, binary, convolution, concat, reshape, table],
+]
+
+
 def graph_of(outputs):
     nodes = ir.postorder(outputs, lambda node: node.inputs)
     return ir.Graph(tuple(node for node in nodes if node.match(ir.Input)), tuple(outputs))
 
 
-def draw_graph(seed):
+def draw_graph(seed, limits):
     """A graph, and values for its inputs."""
-    d = Drawing(seed)
+    d = Drawing(seed, limits)
     shape = [d.r.choice([1, 2, 3, 5, 8, 16, 19]) for _ in range(d.r.choice([2, 3, 3]))]
     shape = [d.r.choice([1, 1, 1, 2])] * d.r.randrange(2) + shape
     if d.r.random() < 0.15:
@@ -209,10 +244,14 @@ def draw_graph(seed):
         shape = [1, d.r.randint(20, 48), d.r.randint(8, 24), d.r.choice([3, 8, 16, 20])]
     d.nodes.append(d.input(shape, d.r.choice([INT8, INT8, INT16])))
     count = d.r.randint(3, 9)
+    steps = STEPS
+    if d.r.random() < 0.3:
+        # Long runs of a few kinds of op make the chains and cascades that a wide mix seldom does.
+        steps = d.r.choice(THEMES)
     while len(d.nodes) <= count:
         x = d.nodes[-1] if d.r.random() < 0.8 else d.r.choice(d.nodes)
         try:
-            node = d.r.choice(STEPS)(d, x)
+            node = d.r.choice(steps)(d, x)
             if node not in d.nodes and 0 < min(node.shape) <= node.size <= MAX_ELEMENTS:
                 d.value(node)
                 d.nodes.append(node)

@@ -30,6 +30,8 @@ class Schedule:
     allocator: str = "HillClimb"
     alignment: int = 16
     cop_format: str = "COP1"
+    separate_io: bool = False
+    """Inputs and outputs get regions of their own, as Arm's Linux driver needs."""
 
     @classmethod
     def parse(cls, flags: Sequence[str]) -> Schedule:
@@ -39,11 +41,16 @@ class Schedule:
         parser.add_argument("--tensor-allocator", choices=["HillClimb", "Greedy", "LinearAlloc"])
         parser.add_argument("--cpu-tensor-alignment", type=int, choices=[16 << n for n in range(9)])
         parser.add_argument("--cop-format", choices=["COP1", "COP2"])
+        parser.add_argument("--separate-io-regions", action="store_true")
+        # The file describes the target, so it is read where that is resolved.
+        parser.add_argument("--config")
         parser.add_argument("--output-format", choices=["raw"])
         for feature in FEATURES:
             parser.add_argument(f"--disable-{feature}", dest=feature, action="store_true")
         words = [word for flag in flags for word in shlex.split(flag)]
         given = parser.parse_args([word for word in words if not word.startswith(IGNORED)])
+        if given.separate_io_regions and given.cop_format != "COP2":
+            parser.error("--separate-io-regions needs --cop-format=COP2")
         return cls(
             given.optimise,
             given.arena_cache_size,
@@ -51,6 +58,7 @@ class Schedule:
             given.tensor_allocator or cls.allocator,
             given.cpu_tensor_alignment or cls.alignment,
             given.cop_format or cls.cop_format,
+            given.separate_io_regions,
         )
 
     def for_graph(self, graph: ir.Graph) -> Schedule:
@@ -71,7 +79,8 @@ class Schedule:
         changed = (
             f"--{name}={value}" for name, (value, usual) in settings.items() if value != usual
         )
-        return *changed, *(f"--disable-{feature}" for feature in self.disabled)
+        separate = ["--separate-io-regions"] if self.separate_io else []
+        return *changed, *separate, *(f"--disable-{feature}" for feature in self.disabled)
 
     def options(self, default_arena: int, *, profile: bool) -> str:
         return "\n".join(
@@ -86,6 +95,7 @@ class Schedule:
                 f"disable_feature={'|'.join(FEATURES[feature] for feature in self.disabled)}",
                 f"cpu_tensor_alignment={self.alignment}",
                 f"tensor_allocator={self.allocator}",
+                f"separate_io_regions={str(self.separate_io).lower()}",
                 "",
             ]
         )

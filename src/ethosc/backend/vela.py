@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -18,11 +20,16 @@ from ethosc import ir
 from ethosc.backend import tosa
 from ethosc.backend.profile import Profile
 from ethosc.backend.schedule import Schedule
-from ethosc.errors import VelaError
-from ethosc.formats.payload import Payload, Slot
+from ethosc.errors import Error, VelaError
+from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload, Slot
 from ethosc.target import Target
 
 TIME_LIMIT_SECONDS = 600.0
+_STDERR_BYTES = 4000
+
+
+class VelaUnavailable(Error):
+    """Vela, or the TOSA reference model, cannot run at all. That says nothing about the graph."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Vela:
         self.target = target
         self.time_limit = time_limit
         self._child: subprocess.Popen[bytes] | None = None
+        self._stderr: IO[bytes] | None = None
 
     def __enter__(self) -> Self:
         self._start()
@@ -71,12 +79,13 @@ class Vela:
         )
         options = schedule.options(target.arena_cache_size, profile=profile)
         reply = self._call("Vela", data, f"Ethos{target.family.upper()}", system, options)
+        separate = schedule.separate_io
         payload = Payload(
             reply["commands"],
             reply["weights"],
             reply["scratch"],
-            _slots("input", reply["inputs"], graph.inputs),
-            _slots("output", reply["outputs"], graph.outputs),
+            _slots("input", reply["inputs"], graph.inputs, INPUTS if separate else SCRATCH),
+            _slots("output", reply["outputs"], graph.outputs, OUTPUTS if separate else SCRATCH),
             reply["fast_scratch"],
         )
         sram = reply["fast_scratch"] + (0 if target.dedicated_sram else reply["scratch"])
@@ -95,34 +104,53 @@ class Vela:
         if self._child is None:
             # -P: this package's own modules must not shadow the standard library's.
             command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-            self._child = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-            )
+            try:
+                # A pipe that nothing reads would fill up, and stop the child.
+                self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  (closed in _stop)
+                self._child = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr
+                )
+            except OSError as error:
+                self._stop()
+                raise VelaUnavailable(f"Vela cannot start: {error}") from None
         return self._child
 
-    def _stop(self) -> None:
-        if child := self._child:
-            self._child = None
+    def _stop(self) -> str:
+        """Returns the end of what the child wrote to its standard error."""
+        child, stderr, self._child, self._stderr = self._child, self._stderr, None, None
+        if child:
             with contextlib.suppress(BrokenPipeError), child:
                 child.kill()
+        if stderr is None:
+            return ""
+        with stderr:
+            stderr.seek(max(stderr.seek(0, os.SEEK_END) - _STDERR_BYTES, 0))
+            return stderr.read().decode(errors="replace").strip()
 
     def _call(self, service: str, *request: object) -> dict[str, Any]:
         child = self._start()
         assert child.stdin and child.stdout
         watchdog = threading.Timer(self.time_limit, child.kill)
         watchdog.start()
+        is_loaded = False
         try:
-            pickle.dump((service, *request), child.stdin)
-            child.stdin.flush()
-            reply = pickle.load(child.stdout)
+            # The child answers once it has loaded the service, before it is given the graph.
+            for message in service, request:
+                pickle.dump(message, child.stdin)
+                child.stdin.flush()
+                reply = pickle.load(child.stdout)
+                is_loaded = True
         except (EOFError, OSError, pickle.UnpicklingError):
             status = child.wait()
-            self._stop()
-            if watchdog.finished.wait(0.05):
-                raise VelaError(
-                    f"{service} did not finish in {self.time_limit:g} seconds"
-                ) from None
-            raise VelaError(f"{service} crashed, with status {status}") from None
+            stderr = self._stop()
+            timed_out = watchdog.finished.wait(0.05)
+            late = f"did not finish in {self.time_limit:g} seconds"
+            if not is_loaded:
+                reason = f"loading it {late}" if timed_out else f"it ended with status {status}"
+                text = f"{service} cannot start: {reason}\n{stderr}"
+                raise VelaUnavailable(text.strip()) from None
+            reason = late if timed_out else f"crashed, with status {status}"
+            raise VelaError(f"{service} {reason}") from None
         finally:
             watchdog.cancel()
         if isinstance(reply, str):
@@ -130,11 +158,13 @@ class Vela:
         return reply
 
 
-def _slots(role: str, described: list[Any], nodes: tuple[ir.Node, ...]) -> tuple[Slot, ...]:
+def _slots(
+    role: str, described: list[Any], nodes: tuple[ir.Node, ...], region: int
+) -> tuple[Slot, ...]:
     """The device runtime binds arguments by position, and checks next to nothing itself."""
     slots = tuple(Slot(*fields) for fields in described)
     found = [(slot.elements, slot.element_size, slot.region) for slot in slots]
-    wanted = [(node.size, node.dtype.bits // 8, 1) for node in nodes]
+    wanted = [(node.size, node.dtype.bits // 8, region) for node in nodes]
     if found != wanted:
         raise VelaError(
             f"Vela describes the {role}s as {found} (elements, bytes, region), not as {wanted}"

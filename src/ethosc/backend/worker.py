@@ -5,10 +5,13 @@ It is run as a script, and imports nothing of ethosc. Requests and replies are p
 data, on standard input and output.
 """
 
+import importlib
 import os
 import pickle
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 MEMORY_LIMIT = 16 << 30
@@ -43,21 +46,37 @@ def run_reference(tosa: bytes, inputs: list[Any]) -> dict[str, Any]:
     return {"outputs": outputs}
 
 
+SERVICES: dict[str, tuple[str, Callable[..., dict[str, Any]]]] = {
+    "Vela": ("ethosu.regor", compile_tosa),
+    "The TOSA reference model": ("tosa_reference_model", run_reference),
+}
+
+
 def serve() -> None:
+    """A service that cannot be loaded ends the process, with the reason on standard error."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while True:
-        try:
-            service, *request = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        reply: dict[str, Any] | str
-        try:
-            reply = (compile_tosa if service == "Vela" else run_reference)(*request)
-        except Exception as error:
-            reply = str(error) or type(error).__name__
+
+    def send(reply: dict[str, Any] | str | None) -> None:
         pickle.dump(reply, replies)
         replies.flush()
+
+    while True:
+        try:
+            module, service = SERVICES[pickle.load(sys.stdin.buffer)]
+        except EOFError:
+            return
+        try:
+            importlib.import_module(module)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+        send(None)
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            send(service(*request))
+        except Exception as error:
+            send(str(error) or type(error).__name__)
 
 
 if __name__ == "__main__":

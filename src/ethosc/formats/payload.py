@@ -5,6 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+CONSTANTS, SCRATCH, FAST_SCRATCH = 0, 1, 2
+"""The regions of the NPU's memory. Inputs and outputs are usually in the scratch."""
+INPUTS, OUTPUTS = 3, 4
+"""Used only by a stream compiled for separate IO regions."""
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -13,7 +18,7 @@ class Slot:
     shape: tuple[int, ...]
     element_size: int
     offset: int
-    region: int = 1
+    region: int = SCRATCH
 
     @property
     def elements(self) -> int:

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ethosc.errors import InputError
-from ethosc.formats.payload import Payload
+from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload
 from ethosc.sim import Simulator
-from ethosc.sim.memory import SCRATCH
 
 
 class Delegate:
@@ -35,10 +34,14 @@ def _check_binding(payload: Payload, arguments: Sequence[np.ndarray]) -> None:
             f"{len(payload.inputs)} inputs and {len(payload.outputs)} outputs"
         )
     for position, (array, slot) in enumerate(zip(arguments, slots, strict=True)):
-        if slot.region != SCRATCH:
-            raise InputError(f"a delegate's argument {position} is not in the scratch region")
+        is_input = position < len(payload.inputs)
+        if slot.region not in (SCRATCH, INPUTS if is_input else OUTPUTS):
+            raise InputError(
+                f"a delegate's argument {position} is not in the scratch region, "
+                f"nor in that of the {'inputs' if is_input else 'outputs'}"
+            )
         fits = array.nbytes == slot.nbytes
-        if position < len(payload.inputs):
+        if is_input:
             is_narrow_integer = array.dtype.kind in "iub" and array.itemsize <= 4
             fits = fits and is_narrow_integer and array.size == slot.elements
         if not fits:

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ethosc.errors import SimulationError
+from ethosc.formats.payload import CONSTANTS, FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH
 
-CONSTANTS, SCRATCH, FAST_SCRATCH = 0, 1, 2
-INPUTS, OUTPUTS = 3, 4
-"""Used only by a stream compiled for separate IO regions."""
 SHRAM = 0x100
 """The NPU's internal RAM, of which only the lookup tables are modelled."""
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ethosc.errors import InputError, SimulationError
-from ethosc.formats.payload import Payload, Slot
+from ethosc.formats.payload import FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH, Payload, Slot
 from ethosc.sim.decoder import decode
 from ethosc.sim.kernels import KernelCache, round_up
-from ethosc.sim.memory import FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH, SHRAM, Memory, Span
+from ethosc.sim.memory import SHRAM, Memory, Span
 from ethosc.sim.operation import Machine, Operation
 from ethosc.sim.ordering import require_no_race
 

@@ -11,7 +11,7 @@ from witness import CHIPS, vela_for
 
 from ethosc import ir, sim
 from ethosc.backend.schedule import Schedule
-from ethosc.pipeline.delegate import prepared
+from ethosc.pipeline.regions import prepared
 from ethosc.transform.legalize import legalize
 from ethosc.transform.rewrite import rewired
 from ethosc.transform.vela.workarounds import work_around

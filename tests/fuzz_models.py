@@ -11,7 +11,7 @@ from random_models import draw_case
 from witness import built, check_each_op, check_other_forms, outputs_of
 
 import ethosc
-from ethosc.pipeline.check import Mismatch
+from ethosc.pipeline.verify import Mismatch
 
 
 def outcome(case):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tosa_graphs import U55_128, Graph, payload_of, reference, vela
 
-from ethosc.formats import tflite_writer
+from ethosc.export import tflite as tflite_writer
 from ethosc.formats.metadata import Metadata, Port
 from ethosc.formats.payload import Payload
 

@@ -1,4 +1,4 @@
-"""One-operator TFLite models, and TFLite's reference kernels as their judge."""
+"""One-operator TFLite models, and TFLite's reference kernels as their evaluator."""
 
 import flatbuffers
 import numpy as np

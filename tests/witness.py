@@ -11,14 +11,16 @@ from torch import nn
 
 from ethosc import ir, sim
 from ethosc.backend.vela import Vela
-from ethosc.frontend.layers import WEIGHTED
-from ethosc.frontend.lower import Lowering, Quants
+from ethosc.data.samples import SampleReader
+from ethosc.graph.traits import Trait
+from ethosc.importers import import_model
 from ethosc.ir import INT8, INT16
-from ethosc.pipeline import program
-from ethosc.pipeline.build import build
-from ethosc.pipeline.check import check as check_bytes
-from ethosc.pipeline.delegate import CompiledRegion, prepared
+from ethosc.lower.driver import Lowering
 from ethosc.pipeline.options import Options
+from ethosc.pipeline.regions import CompiledRegion, prepared
+from ethosc.pipeline.stages import build
+from ethosc.pipeline.verify import WORKED_AROUND
+from ethosc.pipeline.verify import check as check_bytes
 from ethosc.target import resolve
 from ethosc.transform.legalize import first_form, legalize
 from ethosc.tune import Trial
@@ -67,12 +69,18 @@ def sqnr(wanted, actual):
     return 10 * math.log10(max(np.sum(wanted**2), 1e-300) / noise) if noise else math.inf
 
 
-def built(module, samples, target=U55, wide=False, **options):
-    """The compile, short of writing the .pte. It has passed its own check on the shipped bytes."""
+def source_of(module, sample):
     module = module if isinstance(module, nn.Module) else Fn(module)
-    exported = torch.export.export(module.eval(), samples[0])
+    exported = torch.export.export(module.eval(), sample)
+    return import_model(exported, None, SampleReader(None, []), [])
+
+
+def built(module, samples, target=U55, wide=False, **options):
+    """The compile, short of writing a file. Its first choice has passed the check on its bytes."""
     options = Options(resolve(target), precision=INT16 if wide else INT8, **options)
-    return build(exported, samples, None, options, [])
+    result = build(source_of(module, samples[0]), samples, options, [])
+    assert not any(WORKED_AROUND in note for note in result.report.notes), result.report.notes
+    return result
 
 
 def outputs_of(result, target, samples):
@@ -83,8 +91,8 @@ def outputs_of(result, target, samples):
 
     vela = vela_for(target)
 
-    def run_region(region, tensors):
-        inputs, compiled = list(map(program.to_npu, tensors, region.inputs)), region.compiled
+    def run_region(region, inputs):
+        compiled = region.compiled
         outputs = vela.run_reference(compiled, inputs)
         witnesses = [region.evaluate, compiled.graph.evaluate]
         if sim.supports(compiled.payload):
@@ -92,22 +100,22 @@ def outputs_of(result, target, samples):
         for witness in witnesses:
             for theirs, reference in zip(witness(inputs), outputs, strict=True):
                 np.testing.assert_array_equal(np.ravel(theirs), np.ravel(reference))
-        return list(map(program.from_npu, outputs, region.outputs))
+        return outputs
 
     with torch.no_grad():
-        return [program.run(result.plan, sample, run_region) for sample in samples]
+        return [result.plan.run(sample, run_region) for sample in samples]
 
 
 def check_other_forms(result, target, seed):
     """The forms that the tuner passed over must be right too, since elsewhere it may pick them."""
     choices = random.Random(seed)
     vela = vela_for(target)
-    for region, sample in zip(result.plan.regions, result.test_inputs, strict=True):
+    for region, delegate in zip(result.plan.regions, result.artifact.program.regions, strict=True):
         graph = prepared(region.region.graph)
         for choose in first_form, lambda _, names: choices.choice(names):
             legal = legalize(graph, vela.target.limits, choose)
             trial = Trial(vela.compile(legal.graph.verify(), profile=True), legal.kept)
-            check_bytes(CompiledRegion(region.region, trial), sample, vela)
+            check_bytes(CompiledRegion(region.region, trial), delegate.test_inputs)
 
 
 def check(module, *shapes, samples=None, target=U55, wide=False, db=30.0, agreement=0.9, **options):
@@ -135,8 +143,8 @@ def check_each_op(result, target, sample):
     Rounding that a later op magnifies, or that flips a comparison, cannot hide or fake a fault so.
     """
     plan = result.plan
-    structure, model = plan.structure, plan.structure.model
-    lowering = Lowering(Quants(structure, plan.quants), resolve(target).limits, {})
+    structure, model = result.candidate.storage.structure, plan.model
+    lowering = Lowering(result.candidate.storage, resolve(target).limits, {})
     for call in model.calls:
         if call.inputs and call not in plan.reasons:
             lowering.lower(call)
@@ -177,7 +185,7 @@ def check_each_op(result, target, sample):
 
 def _terms(call, rounded):
     """Rounded weights err in proportion to what they weigh, however small the result."""
-    weighs = call.op in WEIGHTED or "upsample" in str(call.op)
+    weighs = call.has(Trait.WEIGHTED) or "upsample" in str(call.op)
     return (
         [rounded[call.args[0]].double().numpy() / 3] if weighs and call.args[0] in rounded else []
     )

@@ -46,6 +46,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("report", "runtime"):
+        return importlib.import_module(f"ethosc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ethosc' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ethosc.{_HOMES[name]}"), name)

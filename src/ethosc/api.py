@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ethosc.data.samples import SampleReader
 from ethosc.errors import InputError
-from ethosc.frontend.model import Call
-from ethosc.load import load, quiet
-from ethosc.pipeline import diagnostics, executorch
-from ethosc.pipeline.build import Built, build
+from ethosc.importers import import_model
+from ethosc.pipeline import diagnostics
 from ethosc.pipeline.options import PRECISIONS, Options, Progress, byte_count, choice, number
 from ethosc.pipeline.result import Result
+from ethosc.pipeline.stages import build
 from ethosc.target import resolve
 from ethosc.tune import Goal
 
@@ -79,14 +79,13 @@ def compile(
         raise InputError("mean and std are for calibration images or pixels, and there are none")
     if pixels and mean is None and std is None:
         mean = 0.0
-    loaded = load(model, calibration, example_inputs=example_inputs, mean=mean, std=std)
-    samples = (sample.inputs for sample in loaded.samples)
-    built = build(loaded.program, samples, loaded.example, options, loaded.notes)
-    diagnostics.warn(built.report)
-    with quiet():
-        exported = executorch.export(built.plan, built.metadata, built.integers)
-        pte = executorch.serialize(exported, _io_methods(built), list(built.plan.fallbacks))
-    return Result(built, pte)
+    notes: list[str] = []
+    data = SampleReader(calibration, notes, mean=mean, std=std)
+    source = import_model(model, example_inputs, data, notes)
+    samples = (sample.inputs for sample in data.read(source.signature.inputs))
+    artifact = build(source, samples, options, notes).artifact
+    diagnostics.warn(artifact.report)
+    return Result(artifact)
 
 
 def _numbers(values: float | Sequence[float] | None, default: float) -> tuple[float, ...]:
@@ -94,14 +93,3 @@ def _numbers(values: float | Sequence[float] | None, default: float) -> tuple[fl
         return tuple(np.ravel(default if values is None else values).astype(float).tolist())
     except (TypeError, ValueError):
         raise InputError(f"mean and std must be numbers, not {values!r}") from None
-
-
-def _io_methods(built: Built) -> dict[str, Any]:
-    """The methods by which ExecuTorch's own integer-IO passes tell firmware the scales."""
-    model, methods = built.plan.structure.model, {}
-    for role, calls in ("input", model.inputs), ("output", model.outputs):
-        for index, call in enumerate(calls):
-            if isinstance(call, Call) and (quant := built.integers.get(call)):
-                methods[f"{role}{index}_scale"] = quant.scale
-                methods[f"{role}{index}_zp"] = quant.zero_point
-    return methods

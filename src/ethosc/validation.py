@@ -4,61 +4,82 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
-from ethosc import sim
+from ethosc.data.samples import SampleReader
 from ethosc.errors import InputError
-from ethosc.formats.metadata import Metadata, Port
-from ethosc.formats.program import Program
-from ethosc.frontend.camera import Camera
-from ethosc.frontend.capture import capture, run_float
-from ethosc.frontend.fold import fold
-from ethosc.frontend.model import Model
-from ethosc.frontend.quant import Quant
-from ethosc.frontend.structure import Structure
-from ethosc.ir import INT8, INT16, DType
-from ethosc.load import load
-from ethosc.pipeline import program as steps
+from ethosc.export.artifact import Delegate
+from ethosc.formats.metadata import Port
+from ethosc.graph.camera import as_camera_gives
+from ethosc.graph.fold import fold
+from ethosc.graph.model import Model
+from ethosc.graph.qparams import QParams
+from ethosc.graph.signature import Signature
+from ethosc.graph.structure import Structure
+from ethosc.importers import import_model
+from ethosc.ir import INT16, DType
+from ethosc.lower.program import Partition
 from ethosc.pipeline import reporting
-from ethosc.pipeline.build import KEPT_SAMPLES, Built, build
-from ethosc.pipeline.delegate import CompiledRegion
-from ethosc.pipeline.interface import output_name
-from ethosc.pipeline.judge import as_array
+from ethosc.pipeline.evaluator import as_array
 from ethosc.pipeline.options import Options, Progress
 from ethosc.pipeline.result import Result
-from ethosc.quantize.calibrate import Calibration
+from ethosc.pipeline.stages import KEPT_SAMPLES
 from ethosc.quantize.candidate import Candidate
 from ethosc.quantize.outputs import output_parts
+from ethosc.quantize.statistics import Statistics
 from ethosc.report import Validation
 from ethosc.report.accuracy import Meter
 from ethosc.report.data import Blame
-from ethosc.runtime import LoadedModel, Source, read_program
+from ethosc.runtime import LoadedModel, ModelFile
 from ethosc.runtime.kernels import dequantize
-from ethosc.target import resolve
+from ethosc.sim import Simulator
 
 _SIMULATOR = "the file's command stream, in the simulator"
-_EVALUATOR = "ethosc's IR evaluator, since the simulator has no U85"
 
 
-@dataclass(frozen=True)
-class _Runner:
-    ran: str
-    run: Callable[[list[Tensor]], Sequence[Any]]
-    blame: tuple[Blame, ...] | None = None
-    notes: list[str] = field(default_factory=list)
+class _Compiled:
+    """What `compile` returned. Any CPU ops run in PyTorch."""
+
+    def __init__(self, program: Partition[Delegate]) -> None:
+        self._program, self._simulator = program, functools.cache(Simulator)
+        self.metadata = next((x.metadata for x in program.regions), None)
+        ports = {port.name: port for x in program.regions for port in x.metadata.outputs}
+        self.outputs = [ports.get(spec.name) for spec in program.signature.outputs]
+
+    def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
+        return self._program.run(inputs, lambda x, levels: self._simulator(x.payload).run(levels))
+
+
+class _File:
+    def __init__(self, file: ModelFile) -> None:
+        self._loaded = LoadedModel(file)
+        self._program = program = self._loaded.program
+        self.metadata = next((x.metadata for x in program.npu_calls if x.metadata), None)
+        self.outputs = [endpoint.port for endpoint in program.outputs]
+        self.ports = [endpoint.port for endpoint in (*program.inputs, *program.outputs)]
+
+    def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
+        arrays = list(map(as_array, inputs))
+        if len(arrays) != len(self._program.inputs):
+            # A .tflite lacks the inputs that the model never reads.
+            wanted = {endpoint.port.name for endpoint in self._program.inputs}
+            arrays = [x for x, s in zip(arrays, signature.inputs, strict=True) if s.name in wanted]
+        return [
+            dequantize(x, port.scale, port.zero_point) if x.dtype.kind != "f" and port.scale else x
+            for x, port in zip(self._loaded.run(arrays), self.outputs, strict=True)
+        ]
 
 
 @torch.no_grad()
 def validate(
     model: Any,
-    compiled: Result | Source,
+    compiled: Result | ModelFile,
     data: Any,
     *,
     labels: Any = None,
@@ -68,28 +89,37 @@ def validate(
     progress: Progress | None = None,
 ) -> Validation:
     """Runs `data` through the float model and through what `ethosc.compile` returned or saved."""
-    file = read_program(compiled.pte if isinstance(compiled, Result) else compiled)
-    metadata = next((call.metadata for call in file.npu_calls if call.metadata), None)
-    camera = Camera(metadata.images, metadata.nhwc, metadata.pixels) if metadata else Camera()
-    if camera.pixels and mean is None and std is None:
-        mean, std = camera.pixels
-    loaded = load(model, data, example_inputs=example_inputs, mean=mean, std=std, labels=labels)
-    if not (first := list(itertools.islice(loaded.samples, KEPT_SAMPLES))):
+    runner = (
+        _Compiled(compiled._artifact.program) if isinstance(compiled, Result) else _File(compiled)
+    )
+    metadata, notes = runner.metadata, list[str]()
+    if metadata and metadata.pixels and mean is None and std is None:
+        mean, std = metadata.pixels
+    reader = SampleReader(data, notes, mean=mean, std=std, labels=labels)
+    source = import_model(model, example_inputs, reader, notes)
+    signature, samples = source.signature, reader.read(source.signature.inputs)
+    if metadata:
+        signature = replace(
+            signature, images=metadata.images, nhwc=metadata.nhwc, pixels=metadata.pixels
+        )
+    if not (first := list(itertools.islice(samples, KEPT_SAMPLES))):
         raise InputError("there is no data to validate on")
-    captured, kept = capture(loaded.program), [sample.inputs for sample in first]
-    runner = _runner(compiled, file, metadata, loaded.program, kept)
-    endpoints = _by_output(file, len(captured.outputs))
+    if len(runner.outputs) != len(signature.outputs):
+        raise InputError(
+            f"the file has {len(runner.outputs)} outputs and the model {len(signature.outputs)}: "
+            "is it this model's?"
+        )
     meters = {
-        index: Meter(output_name(index), output_parts(output), _limits(endpoints[index]))
-        for index, output in enumerate(captured.outputs)
-        if hasattr(output, "shape")
+        index: Meter(
+            spec.name, output_parts(source.model.outputs[index]), _limits(runner.outputs[index])
+        )
+        for index, spec in enumerate(signature.outputs)
+        if spec.dtype
     }
     count = 0
-    for count, sample in enumerate(itertools.chain(first, loaded.samples), 1):
-        references, outputs = (
-            run_float(loaded.program, sample.inputs),
-            runner.run(camera.convert(sample.inputs)),
-        )
+    for count, sample in enumerate(itertools.chain(first, samples), 1):
+        references = source.reference(sample.inputs)
+        outputs = runner.run(as_camera_gives(sample.inputs, signature), signature)
         for index, meter in meters.items():
             reference, actual = as_array(references[index]), np.asarray(outputs[index])
             if reference.squeeze().shape != actual.squeeze().shape:
@@ -98,103 +128,32 @@ def validate(
                 )
             meter.add(reference, actual, None if sample.label is None else sample.label.numpy())
         (progress or Options.progress)("Validating", count, None)
-    errors, notes = (
-        tuple(meter.result() for meter in meters.values()),
-        [*loaded.notes, *runner.notes],
-    )
+    errors = tuple(meter.result() for meter in meters.values())
     if first[0].label is not None and all(error.accuracy is None for error in errors):
         notes.append(
             "The labels were not used: no output holds one class, or one row of scores, for each."
         )
-    blame = runner.blame
-    if blame is None:
-        blame = _estimated_blame(fold(captured), kept, file)
+    if isinstance(runner, _File):
+        blame = _estimated_blame(fold(source.model), [x.inputs for x in first], runner.ports)
         notes.append(
             "The file holds no inner ranges, so blame is estimated with ranges from this data."
         )
-    return Validation(runner.ran, count, errors, blame, tuple(notes))
+    elif isinstance(compiled, Result):
+        blame = compiled.report.blame
+    return Validation(_SIMULATOR, count, errors, blame, tuple(notes))
 
 
-def _by_output(file: Program, count: int) -> list[Port]:
-    if len(file.outputs) != count:
-        raise InputError(
-            f"the file has {len(file.outputs)} outputs and the model {count}: is it this model's?"
-        )
-    return [endpoint.port for endpoint in file.outputs]
-
-
-def _limits(port: Port) -> tuple[float, float] | None:
-    if port.scale is None or port.dtype not in DType.__members__:
+def _limits(port: Port | None) -> tuple[float, float] | None:
+    if port is None or port.scale is None or port.dtype not in DType.__members__:
         return None
-    return Quant(port.scale, port.zero_point, DType[port.dtype]).limits
-
-
-def _runner(
-    compiled: Result | Source,
-    file: Program,
-    metadata: Metadata | None,
-    exported: ExportedProgram,
-    kept: list[tuple[Tensor, ...]],
-) -> _Runner:
-    simulated = all(sim.supports(call.payload) for call in file.npu_calls)
-    if isinstance(compiled, Result):
-        return _from_plan(compiled._built, simulated)
-    if simulated:
-        return _from_file(LoadedModel(compiled), exported)
-    if metadata is None:
-        raise InputError("the simulator has no U85, and this file does not say how it was compiled")
-    dtypes = {DType[port.dtype] for port in (*metadata.inputs, *metadata.outputs) if port.scale}
-    precision = INT16 if dtypes == {INT16} else INT8
-    options = Options(
-        resolve(metadata.target), precision=precision, nhwc=metadata.nhwc, pixels=metadata.pixels
-    )
-    again = _from_plan(build(exported, kept, None, options, []), simulated=False)
-    note = (
-        f"This is not the file itself: the model was compiled again in {precision.name}, "
-        f"calibrated on the first {len(kept)} samples. To validate a U85 compile itself, pass "
-        "ethosc.validate the result of ethosc.compile."
-    )
-    return _Runner(f"a new compile of the model, on {_EVALUATOR}", again.run, again.blame, [note])
-
-
-def _from_plan(built: Built, simulated: bool) -> _Runner:
-    """Any CPU ops run in PyTorch."""
-    simulator = functools.cache(lambda region: sim.Simulator(region.compiled.payload))
-
-    def simulate(region: CompiledRegion, inputs: list[Tensor]) -> list[Tensor]:
-        outputs = simulator(region).run(list(map(steps.to_npu, inputs, region.inputs)))
-        return list(map(steps.from_npu, outputs, region.outputs))
-
-    def run(inputs: list[Tensor]) -> list[Any]:
-        return steps.run(built.plan, inputs, simulate if simulated else steps.evaluate)
-
-    return _Runner(_SIMULATOR if simulated else _EVALUATOR, run, built.report.blame)
-
-
-def _from_file(loaded: LoadedModel, exported: ExportedProgram) -> _Runner:
-    file, names = loaded.program, [str(name) for name in exported.graph_signature.user_inputs]
-
-    def run(inputs: list[Tensor]) -> list[Any]:
-        arrays = list(map(as_array, inputs))
-        if len(arrays) != len(file.inputs):
-            # A .tflite lacks the inputs that the model never reads.
-            wanted = {endpoint.port.name for endpoint in file.inputs}
-            arrays = [x for x, name in zip(arrays, names, strict=False) if name in wanted]
-        return [
-            dequantize(x, end.port.scale, end.port.zero_point)
-            if x.dtype.kind != "f" and end.port.scale
-            else x
-            for x, end in zip(loaded.run(arrays), file.outputs, strict=True)
-        ]
-
-    return _Runner(_SIMULATOR, run)
+    return QParams(port.scale, port.zero_point, DType[port.dtype]).limits
 
 
 def _estimated_blame(
-    model: Model, kept: list[tuple[Tensor, ...]], file: Program
+    model: Model, kept: list[tuple[Tensor, ...]], ports: Sequence[Port]
 ) -> tuple[Blame, ...]:
-    calibration = Calibration(Structure(model))
-    calibration.observe(kept)
-    wide = all(end.port.dtype == "int16" for end in (*file.inputs, *file.outputs) if end.port.scale)
-    dtypes = dict.fromkeys(calibration.needs, INT16) if wide else {}
-    return reporting.blamed(Candidate(model, calibration.quants(dtypes, clip=False)), kept)
+    statistics = Statistics(Structure(model))
+    statistics.observe(kept)
+    wide = all(port.dtype == "int16" for port in ports if port.scale)
+    dtypes = dict.fromkeys(statistics.needs, INT16) if wide else {}
+    return reporting.blamed(Candidate(model, statistics.quants(dtypes, clip=False)), kept)

@@ -7,7 +7,7 @@ import pytest
 
 from ethosc.cli.validate import require_thresholds
 from ethosc.errors import CompileError, InputError
-from ethosc.report import data
+from ethosc.report import Validation, data
 
 
 def test_validate_measures_and_gates(ethosc):
@@ -32,13 +32,13 @@ def test_validate_measures_and_gates(ethosc):
 def test_thresholds_cover_parts_and_must_apply(thresholds, kind, message):
     error = data.OutputError("y", 45.0, 1.0, 0.1, 0.0, None, (data.PartError("scores", 9.5),))
     with pytest.raises(kind, match=message):
-        require_thresholds(data.Validation("the simulator", 1, (error,), (), ()), *thresholds)
+        require_thresholds(Validation("the simulator", 1, (error,), (), ()), *thresholds)
 
 
 def test_low_agreement_fails():
     error = data.OutputError("y", None, None, 1.0, None, 0.8)
     with pytest.raises(CompileError, match="below --min-agreement"):
-        require_thresholds(data.Validation("the simulator", 5, (error,), (), ()), None, 0.9)
+        require_thresholds(Validation("the simulator", 5, (error,), (), ()), None, 0.9)
 
 
 def test_every_form_of_ops_lists_the_catalogue(ethosc):

@@ -37,7 +37,7 @@ def test_importing_ethosc_does_not_import_torch():
 def test_every_chip(chip):
     report = ethosc.compile(cnn(), samples_for((1, 3, 8, 8)), chip).report
     assert report.fully_delegated
-    assert ("reference model" if "u85" in chip else "simulator") in report.check
+    assert "simulator" in report.check
     assert report.errors[0].sqnr_db > 30
 
 
@@ -182,7 +182,7 @@ def test_bad_arguments_are_named(options, message):
 
 def test_a_tensor_past_the_limit_is_refused_before_it_is_made():
     with pytest.raises(ethosc.Error, match="the limit is"):
-        ethosc.compile(Fn(lambda x: x.expand(30000, 30000) + 1), samples_for((1, 1)))
+        ethosc.compile(Fn(lambda x: x.expand(30000, 30000) + 1).eval(), samples_for((1, 1)))
 
 
 def test_a_shape_that_depends_on_the_data_is_refused():

@@ -3,18 +3,17 @@
 import pytest
 import torch
 from torch import nn
-from witness import U55, Fn, built, outputs_of, samples_for, sqnr
+from witness import U55, Fn, built, outputs_of, samples_for, source_of, sqnr
 
 import ethosc
 from ethosc import ir
 from ethosc.backend.schedule import Schedule
 from ethosc.backend.vela import Vela
 from ethosc.errors import VelaError
-from ethosc.frontend.capture import capture
-from ethosc.frontend.structure import Structure
-from ethosc.pipeline.delegate import delegate
-from ethosc.pipeline.partition import Edges
-from ethosc.quantize.calibrate import Calibration
+from ethosc.graph.storage import Storage
+from ethosc.graph.structure import Structure
+from ethosc.pipeline.regions import compile_regions
+from ethosc.quantize.statistics import Statistics
 from ethosc.runtime import read_program
 from ethosc.target import resolve
 from ethosc.tune import Goal, Tuner
@@ -86,12 +85,14 @@ class VelaWithoutPools(Vela):
 def test_only_the_node_that_vela_rejects_leaves_the_npu():
     layers = nn.Conv2d(2, 4, 3), nn.Tanh(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.Sigmoid()
     samples = samples_for((1, 2, 8, 8))
-    structure = Structure(capture(torch.export.export(nn.Sequential(*layers), samples[0])))
-    calibration = Calibration(structure)
+    source = source_of(nn.Sequential(*layers), samples[0])
+    structure = Structure(source.model)
+    calibration = Statistics(structure)
     calibration.observe(samples)
     with VelaWithoutPools(resolve()) as vela:
         tuner = Tuner(vela, Goal(), Schedule())
-        plan = delegate(structure, calibration.quants({}, clip=False), Edges(), tuner, False)
+        storage = Storage(structure, calibration.quants({}, clip=False))
+        plan = compile_regions(storage, source.signature, tuner, False)
     assert [origin.module for origin in plan.fallbacks] == ["2"]
     assert len(plan.regions) == 2
 

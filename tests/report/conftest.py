@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ethosc.report import data
+from ethosc.report import Report, data
 
 
 def _layers(count):
@@ -14,7 +14,7 @@ def _layers(count):
         module = f"backbone.{index // 100}.block{index % 100 // 2}.conv{index % 2}"
         place = data.Place("conv2d", module, f"model.py:{10 + index % 37}")
         cycles, sram, weights = (draw.randint(1, most) for most in (9000, 90000, 900))
-        yield data.Layer(place, cycles, 64 * cycles, sram, weights, index % 5 == 0)
+        yield data.LayerCost(place, cycles, 64 * cycles, sram, weights, index % 5 == 0)
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def make_report():
         layers = tuple(_layers(layers) if isinstance(layers, int) else layers)
         cycles = sum(layer.cycles for layer in layers)
         sram = max((layer.sram_bytes for layer in layers), default=0)
-        report = data.Report(
-            system=data.System("ethos-u55-128", "High_End", "Shared_Sram", 5e8, None, True),
+        report = Report(
+            system=data.SystemSummary("ethos-u55-128", "High_End", "Shared_Sram", 5e8, None, True),
             delegates=1,
             fully_delegated=True,
             fallbacks=(),
@@ -64,7 +64,7 @@ def named_everywhere(make_report):
     def make(name):
         place = data.Place(name, name, name)
         return make_report(
-            [data.Layer(place, 900, 0, 5000, 70, True), *_layers(3)],
+            [data.LayerCost(place, 900, 0, 5000, 70, True), *_layers(3)],
             fully_delegated=False,
             fallbacks=(data.Fallback(place, name),),
             errors=(data.OutputError(name, 5.0, 0.8, 2.0, 0.1, 0.5, (data.PartError(name, 1.0),)),),

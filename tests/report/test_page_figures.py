@@ -44,7 +44,7 @@ def test_every_layer_is_counted_once(make_report, split, count):
 
 def test_modules_roll_up_and_wrappers_are_skipped():
     places = [("add", "", 1), ("conv", "a.b.c", 20), ("mul", "a.b", 300), ("conv", "ab", 4000)]
-    layers = [data.Layer(data.Place(op, path, ""), n, 0, 0, 0, False) for op, path, n in places]
+    layers = [data.LayerCost(data.Place(op, path, ""), n, 0, 0, 0, False) for op, path, n in places]
     rows = breakdown.cycles_by_module(layers)
     assert [(row.label, row.amount) for row in rows] == [("ab", 4000), ("a.b", 320), ("add", 1)]
     assert [row.label for row in rows[1].children] == ["mul", "a.b.c"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ethosc.report import data, wording
+from ethosc.report import Validation, data, wording
 
 SORT = data.Place("sort", "head.rank", "model.py:41")
 
@@ -80,7 +80,7 @@ def test_a_validation_has_every_figure_that_applies():
     parts = (data.PartError("scores", 9.5),)
     errors = (data.OutputError("logits", 31.25, 0.99961, 0.125, 0.002, 0.98, parts, 0.91, 0.92),)
     blame = (data.Blame(SORT, 0.4, "try --int16 head"),)
-    lines = str(data.Validation("the simulator", 50, errors, blame, ("Skipped a.txt",))).split("\n")
+    lines = str(Validation("the simulator", 50, errors, blame, ("Skipped a.txt",))).split("\n")
     assert lines[0] == "Ran 50 samples on the simulator"
     assert " ".join(lines[2].split()) == "logits 31.2 dB 0.99961 0.125 0.2% 98.0% 91.0% 92.0%"
     assert " ".join(lines[3].split()) == "scores 9.5 dB"

@@ -7,7 +7,7 @@ import typer
 
 from ethosc.errors import InputError
 
-Model = Annotated[
+ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",

@@ -9,7 +9,7 @@ import typer
 
 import ethosc
 from ethosc.cli import terminal
-from ethosc.cli.arguments import Json, Mean, Model, Std, finite, numbers
+from ethosc.cli.arguments import Json, Mean, ModelArgument, Std, finite, numbers
 from ethosc.cli.outputs import Outputs
 from ethosc.errors import InputError
 from ethosc.report.plain import plain
@@ -36,7 +36,7 @@ class Precision(StrEnum):
     INT16 = "int16"
 
 
-class Layout(StrEnum):
+class InputLayout(StrEnum):
     MODEL = "model"
     NCHW = "nchw"
     NHWC = "nhwc"
@@ -47,7 +47,7 @@ def _option(panel: str | None, text: str, *names: str, **settings: Any) -> Any:
 
 
 def compile(
-    model: Model,
+    model: ModelArgument,
     output: Annotated[
         list[Path],
         _option(None, "A .pte, .tflite or .h. May be repeated.", "--output", "-o", metavar="OUT"),
@@ -97,7 +97,9 @@ def compile(
         bool, _option(_ACCURACY, "Skip the bit-exact check of what Vela made.", "--no-verify")
     ] = False,
     io: Annotated[Io, _option(_IO, "What a .pte takes and returns.")] = Io.FLOAT,
-    input_layout: Annotated[Layout, _option(_IO, "nhwc takes interleaved images.")] = Layout.MODEL,
+    input_layout: Annotated[
+        InputLayout, _option(_IO, "nhwc takes interleaved images.")
+    ] = InputLayout.MODEL,
     pixels: Annotated[
         bool, _option(_IO, "Take 8-bit pixels; fold in --mean and --std.", "--pixels")
     ] = False,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ethosc.report.plain import columns, plain
+from ethosc.report.wording import exact_size
 
 if TYPE_CHECKING:
     from ethosc.formats.program import Endpoint, NpuCall, Program
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def inspect(
     model: Annotated[Path, typer.Argument(help="A .pte, or a fully offloaded .tflite.")],
     commands: Annotated[
-        bool, typer.Option("--commands", help="List the NPU's operations (U55 and U65).")
+        bool, typer.Option("--commands", help="List the NPU's operations.")
     ] = False,
 ) -> None:
     """Show a compiled model's inputs, outputs and memory needs."""
@@ -35,7 +36,7 @@ def _describe(path: Path, program: Program, commands: bool) -> Iterator[str]:
     if program.container == ".pte":
         yield "\nCPU"
         operators = ", ".join(program.cpu_operators) or "none"
-        planned = _size(sum(program.arena_sizes))
+        planned = exact_size(sum(program.arena_sizes))
         yield from columns([["operators", operators], ["planned memory", planned]])
     calls = program.npu_calls
     for number, call in enumerate(calls, 1):
@@ -68,16 +69,12 @@ def _npu(call: NpuCall, commands: bool) -> Iterator[str]:
             ["memory mode", call.metadata.memory_mode],
         ]
     rows += [
-        ["commands", _size(len(payload.commands))],
-        ["constants", _size(len(payload.weights))],
-        ["scratch", _size(payload.scratch_size)],
-        ["fast scratch", "not recorded" if fast is None else _size(fast)],
+        ["commands", exact_size(len(payload.commands))],
+        ["constants", exact_size(len(payload.weights))],
+        ["scratch", exact_size(payload.scratch_size)],
+        ["fast scratch", "not recorded" if fast is None else exact_size(fast)],
     ]
     yield from columns(rows)
     if commands:
         yield ""
         yield from sim.listing(payload)
-
-
-def _size(count: int) -> str:
-    return f"{count:,} bytes" + (f" ({count / 1024:,.1f} KiB)" if count >= 1024 else "")

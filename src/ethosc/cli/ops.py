@@ -15,7 +15,7 @@ from ethosc.errors import InputError
 from ethosc.target import CHIPS, resolve
 
 if TYPE_CHECKING:
-    from ethosc.frontend.catalogue import Entry
+    from ethosc.lower.catalogue import Entry
 
 _WIDTH = 80
 
@@ -33,7 +33,7 @@ def ops(
         raise InputError("give --json or --markdown, not both")
     family = None if target is None else resolve(target).family
 
-    from ethosc.frontend.catalogue import catalogue
+    from ethosc.lower.catalogue import catalogue
 
     entries = [entry for entry in catalogue() if family is None or family in entry.families]
     if as_json:

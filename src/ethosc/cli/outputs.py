@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ethosc.errors import InputError
-from ethosc.formats.c_header import require_section
-from ethosc.formats.files import output_suffix, write_atomically
+from ethosc.export.c_header import require_section
+from ethosc.export.writers import WRITERS, HeaderOptions, suffix_of
+from ethosc.formats.files import write_atomically
 
 if TYPE_CHECKING:
     from ethosc.pipeline.result import Result
@@ -27,7 +28,7 @@ class Outputs:
     def check(self, inputs: Sequence[Path]) -> None:
         """Finds what would otherwise fail only after the compile."""
         for path in self.models:
-            output_suffix(path)
+            suffix_of(path, [suffix for suffix in WRITERS if suffix != ".html"])
         if (self.section is not None or self.test_vector) and not self._has(".h"):
             raise InputError("--section and --test-vector are for a header: add -o NAME.h")
         require_section(self.section)
@@ -43,11 +44,15 @@ class Outputs:
 
     def write(self, result: Result) -> dict[Path, int]:
         """Returns each file's size. If any format refuses the model, nothing is written."""
-        contents = {path: self._content(result, path) for path in self.models}
+        wrap = "tflite" if self._has(".tflite") else "pte"
+        contents = {
+            path: WRITERS[suffix_of(path)](
+                result._artifact, HeaderOptions(path.stem, wrap, self.section, self.test_vector)
+            )
+            for path in self.models
+        }
         if self.report:
-            from ethosc.report.html import render
-
-            contents[self.report] = render(result.report).encode()
+            contents[self.report] = WRITERS[".html"](result._artifact, HeaderOptions())
         for path, content in contents.items():
             write_atomically(path, content)
         if self.keep:
@@ -56,14 +61,6 @@ class Outputs:
 
     def _has(self, suffix: str) -> bool:
         return any(path.suffix.lower() == suffix for path in self.models)
-
-    def _content(self, result: Result, path: Path) -> bytes:
-        if (suffix := path.suffix.lower()) != ".h":
-            return result.pte if suffix == ".pte" else result.tflite
-        wrap = "tflite" if self._has(".tflite") else "pte"
-        return result.header(
-            path.stem, wrap=wrap, section=self.section, test_vector=self.test_vector
-        ).encode()
 
 
 def _check_file(path: Path, inputs: Sequence[Path]) -> None:

@@ -32,7 +32,7 @@ def run(
         typer.Option("--output", "-o", help="A .npz for the outputs, or a .npy if there is one."),
     ] = None,
 ) -> None:
-    """Run a compiled model on the Ethos-U55/U65 simulator."""
+    """Run a compiled model in the simulator."""
     from ethosc.formats import arrays
     from ethosc.runtime import LoadedModel
 
@@ -41,7 +41,7 @@ def run(
     names = [endpoint.port.name for endpoint in loaded.program.outputs]
     if output is not None:
         arrays.require_holds(output, len(names))
-    given = [array for path in inputs or [] for array in arrays.read(path, input_names)]
+    given = [array for path in inputs or [] for array in arrays.read_inputs(path, input_names)]
     if input_names and not given:
         raise InputError(
             f"give the model's inputs with --input: {', '.join(map(repr, input_names))}"

@@ -7,13 +7,13 @@ import typer
 
 import ethosc
 from ethosc.cli import terminal
-from ethosc.cli.arguments import Json, Mean, Model, Std, finite, numbers
+from ethosc.cli.arguments import Json, Mean, ModelArgument, Std, finite, numbers
 from ethosc.errors import CompileError, InputError
 from ethosc.report import Validation
 
 
 def validate(
-    model: Model,
+    model: ModelArgument,
     compiled: Annotated[
         Path, typer.Argument(metavar="OUT", help="The .pte or .tflite compiled from MODEL.")
     ],

@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from ethosc.dropin.observers import SMALLEST_SCALE, RangeObserver, TrainingObserver
 from ethosc.errors import InputError
-from ethosc.quantize.plan import Need
+from ethosc.quantize.plan import RangeSpec
 
 # What ExecuTorch's configs use by default. Both put a floor under scales, so ours stand in.
 _REPLACED = (pt2e.HistogramObserver, pt2e.FusedMovingAvgObsFakeQuantize)
@@ -121,7 +121,7 @@ def activation_of(config: Any) -> Any:
     return config.output_activation or config.input_activation
 
 
-def activation_spec(config: Any, need: Need) -> Any:
+def activation_spec(config: Any, need: RangeSpec) -> Any:
     """An observer of the user's own choice is kept, unless the tensor must be wider."""
     spec = activation_of(config)
     options: dict[str, Any] = {"margin": need.margin, "clip": not need.whole_range}

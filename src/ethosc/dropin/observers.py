@@ -10,7 +10,7 @@ from torch import Tensor
 from torchao.quantization.pt2e import MovingAverageMinMaxObserver, ObserverBase
 
 from ethosc.errors import CompileWarning
-from ethosc.frontend.quant import Quant
+from ethosc.graph.qparams import QParams
 from ethosc.ir import INT8, INT16
 from ethosc.quantize.plan import MASK_MARGIN, MASKED
 from ethosc.quantize.ranges import Range
@@ -45,7 +45,7 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
         quant = self.range.best() if clips else self.range.whole(dtype)
         if dtype is INT8 and (self.quant_min, self.quant_max) != (INT8.min, INT8.max):
             scale = (quant.high - quant.low) / (self.quant_max - self.quant_min)
-            quant = Quant(scale, self.quant_min + round(-quant.low / scale), dtype)
+            quant = QParams(scale, self.quant_min + round(-quant.low / scale), dtype)
         return torch.tensor([quant.scale]), torch.tensor([quant.zero_point])
 
 

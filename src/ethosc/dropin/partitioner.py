@@ -12,12 +12,14 @@ from typing import Any
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
+from ethosc.data.samples import SampleReader
 from ethosc.dropin.spec import EthosUCompileSpec
 from ethosc.errors import InputError
-from ethosc.load import load
-from ethosc.pipeline import diagnostics, executorch
-from ethosc.pipeline.build import build
-from ethosc.pipeline.result import keep
+from ethosc.export import pte
+from ethosc.export.intermediates import keep
+from ethosc.importers import import_model
+from ethosc.pipeline import diagnostics
+from ethosc.pipeline.stages import build
 from ethosc.report import Report
 
 
@@ -38,18 +40,17 @@ class EthosUPartitioner(Partitioner):  # type: ignore[misc]
         """One for each method that has been lowered."""
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        spec, loaded = self._compile_spec, load(exported_program)
-        built = build(
-            loaded.program, (), loaded.example, spec._options, loaded.notes, calibrate=False
-        )
+        spec, notes = self._compile_spec, list[str]()
+        source = import_model(exported_program, None, SampleReader(None, notes), notes)
+        artifact = build(source, (), spec._options, notes).artifact
         if spec._keep:
-            keep(built, spec._keep)
-        self.reports.append(built.report)
-        print(built.report)
-        diagnostics.warn(built.report)
-        if not built.plan.regions:
+            keep(artifact.program.regions, spec._keep)
+        self.reports.append(artifact.report)
+        print(artifact.report)
+        diagnostics.warn(artifact.report)
+        if not artifact.program.regions:
             return exported_program
-        return executorch.export(built.plan, built.metadata, {}, like=exported_program)
+        return pte.export(artifact.program, like=exported_program)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if not self.reports:

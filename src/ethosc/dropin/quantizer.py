@@ -17,10 +17,10 @@ from torchao.quantization.pt2e.quantizer import (
 from ethosc.dropin import config as configs
 from ethosc.dropin.rewrite import Rewriter, functional
 from ethosc.errors import CompileWarning, InputError
-from ethosc.frontend.expand.layers import TRANSPOSED_CONVS
-from ethosc.frontend.layers import WEIGHTED
-from ethosc.frontend.model import Call, Model, is_dynamic
-from ethosc.frontend.structure import Structure
+from ethosc.graph.expand.layers import TRANSPOSED_CONVS
+from ethosc.graph.model import Call, Model, is_dynamic
+from ethosc.graph.structure import Structure
+from ethosc.graph.traits import Trait
 from ethosc.quantize.plan import plan, range_owners
 from ethosc.quantize.precision import setting_for, unmatched
 
@@ -91,7 +91,7 @@ class EthosUQuantizer(Quantizer):  # type: ignore[misc]
                 )
         for call in captured.calls:
             if (
-                call.op in WEIGHTED
+                call.has(Trait.WEIGHTED)
                 and not is_dynamic(call.args[1])
                 and (config := self._config(call))
             ):

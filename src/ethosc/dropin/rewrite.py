@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+from ethosc import torch_private
 from ethosc.errors import Error
-from ethosc.frontend import mutation
-from ethosc.frontend.capture import capture_trainable, input_shape
-from ethosc.frontend.model import INPUT, PARAMETER, Call, Model, aten, leaves, map_leaves
-from ethosc.frontend.scopes import scope_meta
+from ethosc.graph.model import INPUT, PARAMETER, Call, Model, aten, leaves, map_leaves
+from ethosc.importers.torch import mutation
+from ethosc.importers.torch.capture import capture_trainable
+from ethosc.importers.torch.scopes import scope_meta
+from ethosc.importers.torch.specs import shape_of
 
 
 class _Fixed(Exception):
@@ -27,18 +29,17 @@ class _Fixed(Exception):
 
 
 def _examples(module: fx.GraphModule) -> list[Any]:
-    values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    values = {x.name: x.meta.get("val") for x in module.graph.find_nodes(op="placeholder")}
     return [
-        torch.zeros(input_shape(x), dtype=x.dtype)
-        if isinstance(x, Tensor) else x
-        for x in values
-    ]  # fmt: skip
+        torch.zeros(shape_of(name, x), dtype=x.dtype) if isinstance(x, Tensor) else x
+        for name, x in values.items()
+    ]
 
 
 def functional(module: fx.GraphModule) -> fx.GraphModule:
     if not mutation.needs_functionalizing(module):
         return module
-    args, kwargs = module._in_spec.unflatten(_examples(module))
+    args, kwargs = torch_private.arguments_of(module, _examples(module))
     return torch.export.export(module, args, kwargs).run_decompositions({}).module()
 
 
@@ -60,7 +61,7 @@ class Rewriter:
         shapes = [node.meta["val"].shape for node in self._placeholders]
         if dynamic := [n for shape in shapes for n in shape if not isinstance(n, int)]:
             axes = [[i for i, n in enumerate(s) if str(n) == str(dynamic[0])] for s in shapes]
-            return dynamic[0].node.hint, axes
+            return torch_private.size_hint(dynamic[0]) or 1, axes
         size = shapes[0][0] if shapes and shapes[0] else 1
         return size, [[0] if s[:1] == (size,) else [] for s in shapes]
 
@@ -150,7 +151,7 @@ class Rewriter:
         inputs = {
             node: node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")
         }
-        mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+        mode = torch_private.fake_mode()
         with torch.no_grad():
             FakeTensorProp(self.module, mode).propagate(*_examples(self.module))
         for node, value in inputs.items():

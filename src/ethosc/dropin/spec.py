@@ -26,11 +26,13 @@ class EthosUCompileSpec:
     ) -> None:
         """`extra_flags` are Vela's. An arena size or a strategy among them is not tuned."""
         flags = [extra_flags] if isinstance(extra_flags, str) else extra_flags or ()
+        schedule = Schedule.parse(flags)
         self.target = target
         self._options = Options(
             resolve(target, system_config, memory_mode, config_ini),
-            Goal(sram_budget=byte_count("max_scratch_size", max_scratch_size)),
-            Schedule.parse(flags),
+            Goal(schedule.optimise == "Size", byte_count("max_scratch_size", max_scratch_size)),
+            schedule,
+            calibrate=False,
         )
         self._keep: Path | None = None
 

@@ -1,51 +1,91 @@
-"""The inputs and outputs of one inference, as .npy and .npz files. Nothing is unpickled."""
+"""Arrays in .npy and .npz files. They are mapped rather than loaded, and never unpickled."""
 
 from __future__ import annotations
 
 import io
-import tokenize
+import mmap
+import shutil
+import tempfile
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from ethosc.errors import InputError
+from ethosc.formats.checks import GIB, MAX_ARCHIVE_BYTES, check_file, open_archive, parsing
 from ethosc.formats.files import MAX_FILE_BYTES, read_bounded, write_atomically
 
-_DAMAGE = (
-    ValueError,
-    TypeError,
-    EOFError,
-    MemoryError,
-    OverflowError,
-    OSError,
-    RuntimeError,
-    SyntaxError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-"""What NumPy and zipfile raise for files that they cannot read."""
+MAX_NPY_BYTES = 64 * GIB
 
 
-def read(path: Path, names: Sequence[str]) -> list[np.ndarray]:
-    """A file's arrays: in the order of `names` if it has just those, or else in its own."""
+def read_npy(path: Path) -> np.ndarray:
+    if not check_file(path, MAX_NPY_BYTES).startswith(np.lib.format.MAGIC_PREFIX):
+        raise InputError(f"{path} is not a .npy file. Write it with numpy.save.")
+    with parsing(path), path.open("rb") as file:
+        return _map_array(file, str(path))
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    if not check_file(path, MAX_ARCHIVE_BYTES).startswith(b"PK"):
+        raise InputError(f"{path} is not a .npz file. Write it with numpy.savez.")
+    return _members(open_archive(path, MAX_ARCHIVE_BYTES), path)
+
+
+def read_inputs(path: Path, names: Sequence[str]) -> list[np.ndarray]:
+    """The arrays of a file or a pipe: in the order of `names` if it has just those."""
     data = read_bounded(path)
-    try:
-        if data.startswith(b"\x93NUMPY"):
-            return [np.lib.format.read_array(io.BytesIO(data))]
-        if not data.startswith(b"PK"):
-            raise InputError(f"{path} is not a .npy or .npz file")
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-            if sum(entry.file_size for entry in members.values()) > MAX_FILE_BYTES:
-                raise InputError(f"{path} holds more than the limit of {MAX_FILE_BYTES >> 20} MiB")
-            order = _order(path, list(members), names)
-            return [np.lib.format.read_array(archive.open(members[key])) for key in order]
-    except _DAMAGE as error:
-        raise InputError(f"cannot read arrays from {path}: {error}") from error
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        with parsing(path):
+            return [_map_stream(io.BytesIO(data), str(path))]
+    if not data.startswith(b"PK"):
+        raise InputError(f"{path} is not a .npy or .npz file")
+    members = _members(open_archive(path, MAX_FILE_BYTES, io.BytesIO(data)), path)
+    return [members[key] for key in _order(path, list(members), names)]
+
+
+def release(array: np.ndarray) -> None:
+    """Give back the pages of a mapped file, which count as the process's memory once read."""
+    if isinstance(array, np.memmap) and array.mode == "r" and hasattr(mmap, "MADV_DONTNEED"):
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_DONTNEED)
+
+
+def _members(archive: zipfile.ZipFile, path: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+    with archive, parsing(path):
+        for member in archive.namelist():
+            if (name := member.removesuffix(".npy")) != member:
+                with archive.open(member) as packed:
+                    arrays[name] = _map_stream(packed, f"{name} in {path}")
+    return arrays
+
+
+def _map_stream(stream: IO[bytes], where: str) -> np.ndarray:
+    """numpy.load would hold the whole array in memory. A nameless file can be mapped."""
+    with tempfile.TemporaryFile() as file:
+        shutil.copyfileobj(stream, file)
+        file.seek(0)
+        return _map_array(file, where)
+
+
+def _map_array(file: IO[bytes], where: str) -> np.ndarray:
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
+    if dtype.hasobject:
+        raise InputError(
+            f"{where} holds pickled Python objects, which are never loaded as data. "
+            "Save one array of numbers, such as numpy.stack(samples)."
+        )
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    return np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran_order else "C")
 
 
 def require_holds(path: Path, count: int) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 from ethosc.errors import InputError
 
 MAX_FILE_BYTES = 512 << 20
-OUTPUT_SUFFIXES = (".pte", ".tflite", ".h")
 
 
 def read_bounded(path: str | os.PathLike[str]) -> bytes:
@@ -53,9 +52,3 @@ def _replace(path: Path, data: bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def output_suffix(path: str | os.PathLike[str]) -> str:
-    if (suffix := Path(path).suffix.lower()) not in OUTPUT_SUFFIXES:
-        raise InputError(f"cannot tell what to write to {path}: use {', '.join(OUTPUT_SUFFIXES)}")
-    return suffix

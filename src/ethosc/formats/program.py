@@ -16,7 +16,7 @@ MAX_TENSOR_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class Tensor:
+class PlannedTensor:
     dtype: np.dtype
     shape: tuple[int, ...]
     dim_order: tuple[int, ...]
@@ -46,7 +46,7 @@ class Tensor:
         return tuple(self.shape[axis] for axis in self.dim_order)
 
 
-Value = Tensor | bool | int | float | tuple[int, ...] | None
+EValue = PlannedTensor | bool | int | float | tuple[int, ...] | None
 """A tuple holds the indices of other values. None also stands for kinds that nothing here uses."""
 
 
@@ -66,7 +66,7 @@ class NpuCall:
     """Indices of values: the inputs, then the outputs."""
 
 
-Step = CpuCall | NpuCall
+Instruction = CpuCall | NpuCall
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Endpoint:
     """An input or output of a whole program."""
 
     value: int
-    tensor: Tensor
+    tensor: PlannedTensor
     """As the application sees it."""
     port: Port
     """Its name, and the integers that stand for it on the NPU's side."""
@@ -94,8 +94,8 @@ class Endpoint:
 class Program:
     container: str
     """.pte or .tflite."""
-    values: tuple[Value, ...]
-    steps: tuple[Step, ...]
+    values: tuple[EValue, ...]
+    steps: tuple[Instruction, ...]
     inputs: tuple[Endpoint, ...]
     outputs: tuple[Endpoint, ...]
     arena_sizes: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ethosc.errors import InputError
 from ethosc.formats.metadata import Port
-from ethosc.formats.program import CpuCall, Endpoint, NpuCall, Step, Tensor, Value
+from ethosc.formats.program import CpuCall, Endpoint, EValue, Instruction, NpuCall, PlannedTensor
 
 QUANTIZE = ("quantized_decomposed::quantize_per_tensor", "cortex_m::quantize_per_tensor")
 DEQUANTIZE = ("quantized_decomposed::dequantize_per_tensor", "cortex_m::dequantize_per_tensor")
@@ -36,9 +36,9 @@ _MAX_TRACED = 10_000_000
 
 @dataclass
 class Tracer:
-    values: tuple[Value, ...]
-    steps: tuple[Step, ...]
-    constant_methods: dict[str, Value]
+    values: tuple[EValue, ...]
+    steps: tuple[Instruction, ...]
+    constant_methods: dict[str, EValue]
     _traced: int = 0
 
     def input(self, position: int, value: int) -> Endpoint:
@@ -47,9 +47,11 @@ class Tracer:
     def output(self, position: int, value: int) -> Endpoint:
         return self._endpoint(f"output{position}", value, reversed(self.steps), forward=False)
 
-    def _endpoint(self, name: str, value: int, steps: Iterable[Step], *, forward: bool) -> Endpoint:
+    def _endpoint(
+        self, name: str, value: int, steps: Iterable[Instruction], *, forward: bool
+    ) -> Endpoint:
         tensor = self.values[value]
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, PlannedTensor):
             raise InputError(f"the program's {name} is not a tensor")
         port = Port(name, tensor.shape, tensor.dtype.name, tensor.dim_order)
         methods = self.constant_methods
@@ -72,7 +74,7 @@ class Tracer:
                     followed = self._identity(far)
         return Endpoint(value, tensor, port)
 
-    def _count(self, step: Step) -> None:
+    def _count(self, step: Instruction) -> None:
         self._traced += 1 + len(step.arguments)
         if self._traced > _MAX_TRACED:
             raise InputError("the program has too many inputs, outputs and steps")
@@ -80,7 +82,7 @@ class Tracer:
     def _identity(self, index: int) -> Hashable:
         """ExecuTorch emits no step for most views: it gives them the memory of their base."""
         value = self.values[index]
-        if isinstance(value, Tensor) and value.location is not None:
+        if isinstance(value, PlannedTensor) and value.location is not None:
             return value.location, value.nbytes
         return index
 
@@ -108,7 +110,11 @@ class Tracer:
         return replace(own, shape=port.shape, dim_order=port.dim_order)
 
 
-def _quantized(port: Port, stored: Value, scale: Value, zero_point: Value) -> Port:
-    if isinstance(stored, Tensor) and isinstance(scale, float) and isinstance(zero_point, int):
+def _quantized(port: Port, stored: EValue, scale: EValue, zero_point: EValue) -> Port:
+    if (
+        isinstance(stored, PlannedTensor)
+        and isinstance(scale, float)
+        and isinstance(zero_point, int)
+    ):
         return replace(port, dtype=stored.dtype.name, scale=scale, zero_point=zero_point)
     return port

@@ -12,7 +12,7 @@ from ethosc.formats import blob
 from ethosc.formats.flatbuffer import Flatbuffer, Table
 from ethosc.formats.metadata import KEY, Metadata
 from ethosc.formats.payload import Payload
-from ethosc.formats.program import CpuCall, NpuCall, Program, Step, Tensor, Value
+from ethosc.formats.program import CpuCall, EValue, Instruction, NpuCall, PlannedTensor, Program
 from ethosc.formats.pte_endpoints import Tracer
 
 IDENTIFIER = b"ET12"
@@ -75,19 +75,19 @@ class _Reader:
             arena_sizes=self._arena_sizes(plan, values),
         )
 
-    def _arena_sizes(self, plan: Table, values: tuple[Value, ...]) -> tuple[int, ...]:
+    def _arena_sizes(self, plan: Table, values: tuple[EValue, ...]) -> tuple[int, ...]:
         # Arena 0 is reserved, whatever size the file gives it.
         sizes = (0, *plan.numbers(8, "q")[1:])
         if min(sizes) < 0:
             raise self._file.damaged("an arena has a negative size")
         for value in values:
-            if isinstance(value, Tensor) and value.location is not None:
+            if isinstance(value, PlannedTensor) and value.location is not None:
                 arena, offset = value.location
                 if offset + value.nbytes > self._file.pick(sizes, arena, "arena"):
                     raise self._file.damaged("a tensor lies outside its arena")
         return sizes
 
-    def _constant_methods(self, plans: dict[str, Table]) -> dict[str, Value]:
+    def _constant_methods(self, plans: dict[str, Table]) -> dict[str, EValue]:
         """ExecuTorch records the quantization of integer IO in methods such as input0_scale."""
         results = {}
         for name, plan in plans.items():
@@ -96,7 +96,7 @@ class _Reader:
                 results[name] = self._value(self._file.pick(plan.tables(2), index, "value"))
         return results
 
-    def _value(self, value: Table) -> Value:
+    def _value(self, value: Table) -> EValue:
         kind = value.number(0, "B")
         if kind in _NUMBER_CODES:
             return value.required(1).number(0, _NUMBER_CODES[kind])
@@ -104,14 +104,16 @@ class _Reader:
             return value.required(1).numbers(0, "q")
         return self._tensor(value.required(1)) if kind == _TENSOR else None
 
-    def _tensor(self, table: Table) -> Tensor:
+    def _tensor(self, table: Table) -> PlannedTensor:
         if (dtype := _DTYPES.get(code := table.number(0, "b"))) is None:
             raise InputError(f"the file has a tensor of ExecuTorch's scalar type {code}")
         location = None
         if allocation := table.table(6):
             offset = allocation.number(1, "I") | allocation.number(2, "I") << 32
             location = (allocation.number(0, "I"), offset)
-        tensor = Tensor(np.dtype(dtype), table.numbers(2, "i"), table.numbers(3, "B"), location)
+        tensor = PlannedTensor(
+            np.dtype(dtype), table.numbers(2, "i"), table.numbers(3, "B"), location
+        )
         extra = table.table(9)
         if extra and extra.number(2, "b"):
             raise InputError(f"the file keeps the tensor {extra.text(1)!r} in a separate file")
@@ -127,10 +129,10 @@ class _Reader:
         start += self._file.pick(self._offsets(store), index, "constant")
         return dataclasses.replace(tensor, data=self._file.view(start, tensor.nbytes))
 
-    def _steps(self, plan: Table) -> tuple[Step, ...]:
+    def _steps(self, plan: Table) -> tuple[Instruction, ...]:
         operators = [operator.text(0) for operator in plan.tables(6)]
         delegates = [self._delegate(delegate) for delegate in plan.tables(7)]
-        steps: list[Step] = []
+        steps: list[Instruction] = []
         for instruction in (each for chain in plan.tables(5) for each in chain.tables(2)):
             kind = instruction.number(0, "B")
             if kind in (_KERNEL_CALL, _DELEGATE_CALL):
@@ -145,7 +147,7 @@ class _Reader:
                 steps.append(CpuCall("control flow", ()))
         return tuple(steps)
 
-    def _delegate(self, table: Table) -> Step:
+    def _delegate(self, table: Table) -> Instruction:
         if (backend := table.text(0)) != blob.BACKEND_ID:
             return CpuCall(f"delegate {backend}", ())
         reference = table.required(1)

@@ -11,7 +11,7 @@ from ethosc.formats import tflite_schema as schema
 from ethosc.formats.flatbuffer import Flatbuffer, Table
 from ethosc.formats.metadata import KEY, Metadata, Port
 from ethosc.formats.payload import Payload, Slot
-from ethosc.formats.program import Endpoint, NpuCall, Program, Tensor
+from ethosc.formats.program import Endpoint, NpuCall, PlannedTensor, Program
 
 _DTYPES = {code: np.dtype(name) for name, code in schema.TENSOR_TYPES.items()}
 
@@ -54,7 +54,9 @@ class _Reader:
             for index, own in zip((*inputs, *outputs), described, strict=True):
                 ports[index] = dataclasses.replace(own, dtype=ports[index].dtype)
 
-        tensors = {i: Tensor(np.dtype(p.dtype), p.shape, p.dim_order) for i, p in ports.items()}
+        tensors = {
+            i: PlannedTensor(np.dtype(p.dtype), p.shape, p.dim_order) for i, p in ports.items()
+        }
         return Program(
             container=".tflite",
             values=tuple(tensors.get(index) for index in range(len(self._tensors))),
@@ -114,12 +116,12 @@ class _Reader:
                 return dataclasses.replace(port, scale=scales[0], zero_point=zero_points[0])
         return port
 
-    def _tensor(self, index: int) -> Tensor:
+    def _tensor(self, index: int) -> PlannedTensor:
         table = self._table(index)
         if (dtype := _DTYPES.get(code := table.number(1, "b"))) is None:
             raise InputError(f"the file has a tensor of TFLite's type {code}")
         shape = table.numbers(0, "i")
-        return Tensor(dtype, shape, tuple(range(len(shape))))
+        return PlannedTensor(dtype, shape, tuple(range(len(shape))))
 
     def _table(self, index: int) -> Table:
         return self._file.pick(self._tensors, index, "tensor")

@@ -5,39 +5,17 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 
-from torch.export import ExportedProgram
-
 from ethosc.errors import CompileError, CompileWarning
-from ethosc.frontend.model import Model
-from ethosc.frontend.mutation import written
-from ethosc.frontend.registry import is_random
-from ethosc.pipeline.delegate import Plan
-from ethosc.quantize.calibrate import Calibration
-from ethosc.report.data import OutputError, Report
+from ethosc.pipeline.regions import Plan
+from ethosc.quantize.statistics import Statistics
+from ethosc.report import Report
+from ethosc.report.data import OutputError
+from ethosc.report.wording import size
 from ethosc.tune import Goal
 
 # Below this, the error is a third of the signal or more.
 LOST_DB = 10.0
 LOST_AGREEMENT = 0.5
-
-
-def kib(count: int) -> str:
-    return f"{count / 1024:,.1f} KiB"
-
-
-def has_randomness(model: Model) -> bool:
-    return any(is_random(call.op) for call in model.calls)
-
-
-def unwritten_inputs(exported: ExportedProgram) -> list[str]:
-    signature = exported.graph_signature
-    changed = {*written(exported.graph_module), *signature.user_inputs_to_mutate.values()}
-    return [
-        f"The model changes its input {name} in place, and the compiled one does not write that "
-        "back. If it is state, return its new value and tie the two with --state."
-        for name in signature.user_inputs
-        if name in changed
-    ]
 
 
 def require_budget(plan: Plan, goal: Goal) -> None:
@@ -46,8 +24,8 @@ def require_budget(plan: Plan, goal: Goal) -> None:
         if not goal.fits(compiled.sram):
             peak = max(compiled.profile.steps, key=lambda step: step.sram, default=None)
             lines = [
-                f"the model needs at least {kib(compiled.sram)} of SRAM ({compiled.sram} bytes); "
-                f"the budget is {kib(goal.sram_budget or 0)}"
+                f"the model needs at least {size(compiled.sram)} of SRAM ({compiled.sram} bytes); "
+                f"the budget is {size(goal.sram_budget or 0)}"
             ]
             if peak and (node := peak.node):
                 live = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in (*node.inputs, node))
@@ -56,7 +34,7 @@ def require_budget(plan: Plan, goal: Goal) -> None:
             raise CompileError("\n".join(lines))
 
 
-def calibration_warnings(calibration: Calibration, *, has_data: bool) -> Iterator[str]:
+def calibration_warnings(calibration: Statistics, *, has_data: bool) -> Iterator[str]:
     if not has_data:
         yield (
             "No calibration data was given, so ranges come from one example or random input. "

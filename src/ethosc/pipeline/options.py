@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ethosc.backend.schedule import Schedule
 from ethosc.errors import InputError
+from ethosc.graph.signature import Pixels
 from ethosc.ir import INT8, INT16, DType
 from ethosc.target import Target
 from ethosc.tune import Goal
@@ -34,9 +35,10 @@ class Options:
     min_sqnr: float | None = None
     weight_loss: float | None = None
     nhwc: bool = False
-    pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    """The mean and standard deviation that turn pixels of 0 to 1 into the model's input."""
+    pixels: Pixels | None = None
     state: Mapping[str | int, str | int] = field(default_factory=dict)
+    calibrate: bool = True
+    """Without it, only what the program has already quantized goes to the NPU."""
     require_npu: bool = False
     verify: bool = True
     progress: Progress = lambda stage, done, total: None

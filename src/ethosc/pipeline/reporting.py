@@ -6,20 +6,21 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ethosc import ir
+from ethosc import ir, sim
 from ethosc.backend.profile import Step
-from ethosc.formats.metadata import Metadata
-from ethosc.frontend.weights import MAX_LEVEL
+from ethosc.export.artifact import Delegate
+from ethosc.lower.weights import MAX_LEVEL
 from ethosc.pipeline import diagnostics
-from ethosc.pipeline.delegate import Plan
-from ethosc.pipeline.diagnostics import kib
 from ethosc.pipeline.options import Options
+from ethosc.pipeline.regions import Plan
+from ethosc.pipeline.verify import SIMULATOR
 from ethosc.quantize.blame import blame
-from ethosc.quantize.candidate import Candidate, Judge
+from ethosc.quantize.candidate import Candidate, Evaluator
 from ethosc.quantize.coarsen import Trade
-from ethosc.quantize.post_training import Quantized, Samples, Wishes
+from ethosc.quantize.post_training import QuantConfig, Quantized, Samples
 from ethosc.quantize.sensitivity import estimate_noise
-from ethosc.report import data
+from ethosc.report import Report, data
+from ethosc.report.wording import size
 
 FLASH_BOUND = 0.8
 # Advice is given about layers that take at least this share of the cycles or the SRAM.
@@ -52,20 +53,25 @@ def blamed(candidate: Candidate, samples: Samples) -> tuple[data.Blame, ...]:
 
 
 def of_calibration(
-    quantized: Quantized, kept: Samples, judge: Judge, wishes: Wishes, *, has_data: bool
+    quantized: Quantized,
+    kept: Samples,
+    evaluator: Evaluator,
+    config: QuantConfig,
+    *,
+    has_data: bool,
 ) -> Findings:
     promotion = None
-    if wishes.min_sqnr is not None:
+    if config.min_sqnr is not None:
         pair = quantized.unpromoted, quantized.candidate
-        before, after = (sum(cost.cycles for cost in judge.costs(x).values()) for x in pair)
-        reached = float(judge.errors(quantized.candidate).min())
+        before, after = (sum(cost.cycles for cost in evaluator.costs(x).values()) for x in pair)
+        reached = float(evaluator.errors(quantized.candidate).min())
         places = tuple(dict.fromkeys(place(call.origin) for call in quantized.promoted))
-        promotion = data.Promotion(wishes.min_sqnr, reached, places, before, after)
+        promotion = data.Promotion(config.min_sqnr, reached, places, before, after)
     return Findings(
         quantized.calibration.count if has_data else 0,
         "the float model, on " + ("calibration samples" if has_data else "the example input"),
         blamed(quantized.exact, kept[:2]),
-        _trade(quantized.trade, wishes.weight_loss),
+        _trade(quantized.trade, config.weight_loss),
         promotion,
         tuple(diagnostics.calibration_warnings(quantized.calibration, has_data=has_data)),
     )
@@ -92,13 +98,12 @@ def _trade(trade: Trade | None, allowance: float) -> data.WeightTrade | None:
 
 def report(
     plan: Plan,
-    metadata: Sequence[Metadata],
+    delegates: Sequence[Delegate],
     options: Options,
     findings: Findings,
     errors: Sequence[data.OutputError],
-    checked: str | None,
     notes: Sequence[str],
-) -> data.Report:
+) -> Report:
     target, compiled = options.target, [region.compiled for region in plan.regions]
     steps = [step for each in compiled for step in each.profile.steps if step.cycles]
     cycles, sram = sum(x.cycles for x in compiled), max((x.sram for x in compiled), default=0)
@@ -108,12 +113,12 @@ def report(
     warnings = [*findings.warnings, *diagnostics.signal_warnings(errors)]
     if limit and sram > limit:
         warnings.append(
-            f"The model needs {kib(sram)} of SRAM, and the board has {kib(limit)}. "
+            f"The model needs {size(sram)} of SRAM, and the board has {size(limit)}. "
             "Try --optimise size."
         )
     advice = *_flash_advice(layers, cycles), *_channel_advice(plan, target.limits.brick, sram)
-    return data.Report(
-        system=data.System(
+    return Report(
+        system=data.SystemSummary(
             target.name, target.system_config, target.memory_mode, target.clock_hz, target.board,
             target.generic_timing,
         ),
@@ -127,9 +132,9 @@ def report(
         scratch_bytes=max((x.payload.scratch_size for x in compiled), default=0),
         fast_scratch_bytes=max((x.payload.fast_scratch_size or 0 for x in compiled), default=0),
         flash_bytes=sum(len(x.payload.commands) + len(x.payload.weights) for x in compiled),
-        check=checked,
-        inputs=tuple(port for each in metadata for port in each.inputs),
-        outputs=tuple(port for each in metadata for port in each.outputs),
+        check=SIMULATOR if options.verify and compiled and sim.supports(compiled[0].payload) else None,
+        inputs=tuple(port for each in delegates for port in each.metadata.inputs),
+        outputs=tuple(port for each in delegates for port in each.metadata.outputs),
         samples=findings.samples,
         reference=findings.reference,
         errors=tuple(errors),
@@ -148,12 +153,12 @@ def _place_of(step: Step) -> data.Place:
     return place(step.node.origin if step.node else None)
 
 
-def _layers(steps: Sequence[Step]) -> tuple[data.Layer, ...]:
+def _layers(steps: Sequence[Step]) -> tuple[data.LayerCost, ...]:
     groups: dict[data.Place, list[Step]] = {}
     for step in steps:
         groups.setdefault(_place_of(step), []).append(step)
     return tuple(
-        data.Layer(
+        data.LayerCost(
             where,
             cycles := sum(step.cycles for step in group),
             sum(step.macs for step in group),
@@ -165,13 +170,13 @@ def _layers(steps: Sequence[Step]) -> tuple[data.Layer, ...]:
     )
 
 
-def _flash_advice(layers: Sequence[data.Layer], cycles: int) -> Iterator[str]:
+def _flash_advice(layers: Sequence[data.LayerCost], cycles: int) -> Iterator[str]:
     bound = [layer for layer in layers if layer.flash_bound and layer.weight_bytes]
     if (spent := sum(layer.cycles for layer in bound)) > WORTH_MENTIONING * cycles:
         worst = max(bound, key=lambda layer: layer.cycles)
         yield (
             f"{spent / cycles:.0%} of the cycles wait for weights from flash. The largest such "
-            f"layer is {worst.place}: {kib(worst.weight_bytes)} in {worst.cycles:,} cycles. "
+            f"layer is {worst.place}: {size(worst.weight_bytes)} in {worst.cycles:,} cycles. "
             "Fewer weights, a larger --weight-loss, or weights in SRAM (--memory-mode Sram_Only) "
             "would help."
         )
@@ -189,9 +194,9 @@ def _channel_advice(plan: Plan, brick: int, sram: int) -> Iterator[str]:
     if worst and worst[0] >= WORTH_MENTIONING * sram:
         node, channels = worst[1], worst[1].shape[3]
         fewer, more = channels - channels % brick, channels + -channels % brick
-        size = node.size // channels * node.dtype.bits // 8
+        each = node.size // channels * node.dtype.bits // 8
         yield (
             f"{place(node.origin)} has {channels} channels, and the NPU works {brick} at a time. "
-            f"Stored whole, its result takes up to {kib(size * more)}; with {fewer} channels it "
-            f"would take {kib(size * fewer)}."
+            f"Stored whole, its result takes up to {size(each * more)}; with {fewer} channels it "
+            f"would take {size(each * fewer)}."
         )

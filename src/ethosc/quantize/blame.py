@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ethosc.frontend.model import INPUT, Call
-from ethosc.frontend.quant import Quant
+from ethosc.graph.model import INPUT, Call
+from ethosc.graph.qparams import QParams
 from ethosc.ir import INT16, Origin
 from ethosc.quantize.sensitivity import Noise
 
@@ -19,7 +19,7 @@ class Loss:
     advice: str
 
 
-def blame(noise: Noise, quants: Mapping[Call, Quant]) -> Iterator[Loss]:
+def blame(noise: Noise, quants: Mapping[Call, QParams]) -> Iterator[Loss]:
     """Largest share first."""
     causes: dict[Origin, Counter[str]] = {}
     calls: dict[Origin, Call] = {}

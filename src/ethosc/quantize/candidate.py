@@ -4,18 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from ethosc.frontend.model import Call, Model
-from ethosc.frontend.quant import Quant
+from ethosc.graph.model import Call, Model
+from ethosc.graph.qparams import QParams
+from ethosc.graph.storage import Storage
+from ethosc.graph.structure import Structure
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
     model: Model
-    quants: Mapping[Call, Quant]
+    quants: Mapping[Call, QParams]
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(Structure(self.model), self.quants)
 
     def carried(self, model: Model, new: Mapping[Call, Call]) -> Candidate:
         """The same ranges on a rewritten model."""
@@ -32,7 +39,7 @@ class Cost:
     """What its arithmetic alone would take."""
 
 
-class Judge(Protocol):
+class Evaluator(Protocol):
     """Measures candidates in the very integers that the NPU computes."""
 
     def errors(self, candidate: Candidate) -> np.ndarray:

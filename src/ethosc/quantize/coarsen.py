@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ethosc.frontend.layers import Layer
-from ethosc.frontend.model import Call
-from ethosc.frontend.weights import MAX_LEVEL
-from ethosc.quantize.candidate import Candidate, Cost, Judge
+from ethosc.graph.layers import Layer
+from ethosc.graph.model import Call
+from ethosc.lower.weights import MAX_LEVEL
+from ethosc.quantize.candidate import Candidate, Cost, Evaluator
 from ethosc.quantize.rounding import Rounder, measure_inputs, own_layers
 from ethosc.quantize.sensitivity import estimate_noise
 
@@ -39,7 +39,7 @@ def coarsen(
     exact: Candidate,
     baseline: Candidate,
     fitting: Sequence[Sequence[Tensor]],
-    judge: Judge,
+    evaluator: Evaluator,
     allowance: float,
     floor: float,
 ) -> Trade | None:
@@ -47,7 +47,7 @@ def coarsen(
     if not any(layer.weight.numel() >= MIN_WEIGHTS for layer in own_layers(exact.model)):
         return None
     twins = dict(zip(exact.model.calls, baseline.model.calls, strict=True))
-    measured = judge.costs(baseline)
+    measured = evaluator.costs(baseline)
     costs = {
         layer.call: measured.get(twins[layer.call], Cost()) for layer in own_layers(exact.model)
     }
@@ -73,9 +73,9 @@ def coarsen(
                 continue
             break
         candidate = exact.carried(*rounder(levels))
-        measures = judge.errors, judge.unseen_errors
+        measures = evaluator.errors, evaluator.unseen_errors
         loss = max(float((measure(baseline) - measure(candidate)).max()) for measure in measures)
-        if loss <= allowance and judge.errors(candidate).min() >= floor:
+        if loss <= allowance and evaluator.errors(candidate).min() >= floor:
             best, low = Trade(candidate, max(loss, 0.0), levels), factor
             if loss > 0.6 * allowance:
                 break

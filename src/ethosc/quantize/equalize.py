@@ -11,12 +11,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ethosc.frontend.layers import Layer
-from ethosc.frontend.model import Call, Model, aten
+from ethosc.graph.layers import Layer
+from ethosc.graph.model import Call, Model, aten
+from ethosc.graph.traits import Trait
 
 MAX_GAIN = 16.0
-_SCALE_FREE = {aten.relu.default, aten.leaky_relu.default}
-_POOLS = {aten.max_pool1d.default, aten.max_pool2d.default}
 
 
 def equalize(model: Model, samples: Sequence[Sequence[Tensor]]) -> Model:
@@ -57,8 +56,8 @@ def _link(model: Model, call: Call) -> tuple[Call, Layer] | None:
 
 def _commutes(call: Call, layer: Layer) -> bool:
     """ReLU6 does not: a channel that is scaled up would reach its ceiling sooner."""
-    spatial = call.op in _POOLS and layer.call.op is not aten.linear.default
-    return call.op in _SCALE_FREE or (spatial and layer.output_axis == 1)
+    has_channels = layer.call.op is not aten.linear.default and layer.output_axis == 1
+    return call.has(Trait.HOMOGENEOUS) and (has_channels or not call.has(Trait.POOLS))
 
 
 def _gains(peaks: Tensor, users: list[Call]) -> Tensor:

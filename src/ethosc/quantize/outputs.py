@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ethosc.frontend.model import Call, aten
+from ethosc.graph.model import Call, aten
+from ethosc.graph.traits import Trait
 
 MAX_PARTS = 16
-_MOVES = {aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.clone.default}
 
 
 def output_parts(output: Any) -> dict[str, np.ndarray]:
     """A mask over the output for each part. The steps of a recurrent layer are not parts."""
     moves = []
-    while isinstance(output, Call) and output.op in _MOVES:
+    while isinstance(output, Call) and _only_moves(output):
         moves.append(output)
         output = output.args[0]
     if not isinstance(output, Call) or output.op is not aten.cat.default or not output.is_float:
@@ -35,7 +35,12 @@ def output_parts(output: Any) -> dict[str, np.ndarray]:
     return {name: mask for name, mask in masks.items() if mask.any()}
 
 
+def _only_moves(call: Call) -> bool:
+    """A copy is where a quantized program rounds again."""
+    return call.has(Trait.MOVES) or call.op is aten.clone.default
+
+
 def _moved_from(call: Call) -> Call:
-    while call.op in _MOVES:
+    while _only_moves(call):
         call = call.args[0]
     return call

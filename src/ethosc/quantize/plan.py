@@ -11,10 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ethosc.frontend.layers import WEIGHTED
-from ethosc.frontend.model import INPUT, Call, aten, is_dynamic
-from ethosc.frontend.registry import CLAMPS, Kind, kind_of
-from ethosc.frontend.structure import Structure
+from ethosc.graph.model import INPUT, Call, aten, is_dynamic
+from ethosc.graph.structure import Structure
+from ethosc.graph.traits import Trait
 
 # A score below this is a mask, not a value that the range must hold.
 MASKED = -1e3
@@ -23,24 +22,9 @@ MASK_MARGIN = 12.0
 # A mask that is added to scores must outweigh them too, whatever their spread.
 TERM_MARGIN = 256.0
 
-_SOFTMAXES = {aten.softmax.int, aten.log_softmax.int, aten.logsumexp.default}
-_INVERSES = {aten.reciprocal.default, aten.rsqrt.default}
-_STEEP = _INVERSES | {aten.sqrt.default, aten.log.default, aten.log2.default, aten.log10.default}
-_SUMS = {
-    aten.add.Tensor,
-    aten.sub.Tensor,
-    aten.mul.Tensor,
-    aten.addcmul.default,
-    aten.where.self,
-    aten.sum.dim_IntList,
-    aten.mean.dim,
-}
-_EXTREMES = {aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default}
-_NORMS = {aten.layer_norm.default, aten.rms_norm.default}
-
 
 @dataclass(frozen=True)
-class Need:
+class RangeSpec:
     wide: bool = False
     """Must be int16."""
     margin: float = 0.0
@@ -51,31 +35,32 @@ class Need:
     """Is wide only because it is a reciprocal, which may span many magnitudes."""
 
 
-def plan(structure: Structure) -> dict[Call, Need]:
+def plan(structure: Structure) -> dict[Call, RangeSpec]:
     model, owner = structure.model, range_owners(structure)
     wide = {call for call in model.calls if call.wide}
     margins: dict[Call, float] = {}
     whole: set[Call] = set()
     for call in model.calls:
-        if call.op in _STEEP or (call.op is aten.pow.Tensor_Scalar and call.args[1] < 1):
-            # Near zero, these turn a small rounding error into a large one.
-            wide |= _before(call, lambda x: x.op in _SUMS or x.op in CLAMPS, structure)
-        elif call.op in _SOFTMAXES:
-            earlier = _before(call, lambda x: x.op in _SUMS - {aten.sum.dim_IntList}, structure)
+        if call.has(Trait.STEEP) or (call.op is aten.pow.Tensor_Scalar and call.args[1] < 1):
+            wide |= _before(call, lambda x: x.has(Trait.LINEAR | Trait.CLAMPS), structure)
+        elif call.has(Trait.SOFTMAX):
+            earlier = _before(
+                call, lambda x: x.has(Trait.LINEAR) and x.op is not aten.sum.dim_IntList, structure
+            )
             for x, margin in _margins(call, earlier, structure).items():
                 margins[owner.get(x, x)] = max(margin, margins.get(owner.get(x, x), 0))
             if any(x.op is aten.matmul.default or _has_mask(x) for x in earlier):
                 wide |= earlier
-        elif call.op in _EXTREMES:
+        elif call.has(Trait.EXTREME):
             whole |= _before(call, lambda x: False, structure)
-        elif call.op in _NORMS and _is_scaled_next(call, structure):
+        elif call.has(Trait.NORM) and _is_scaled_next(call, structure):
             wide.add(call)
-    inverses = {call for call in model.calls if call.op in _INVERSES}
+    inverses = {call for call in model.calls if call.has(Trait.INVERTS)}
     wide, whole, inverses = (
         {owner[x] for x in calls if x in owner} for calls in (wide, whole, inverses)
     )
     return {
-        call: Need(
+        call: RangeSpec(
             wide=(call in wide or call in inverses) and call.op != INPUT,
             margin=margins.get(call, 0.0),
             whole_range=call in whole or call in margins,
@@ -110,7 +95,7 @@ def range_owners(structure: Structure) -> dict[Call, Call]:
 
 
 def _keeps_range(call: Call) -> bool:
-    selects = kind_of(call.op) is Kind.SELECTS or call.op is aten.dropout.default
+    selects = call.has(Trait.SELECTS) or call.op is aten.dropout.default
     return selects and is_dynamic(call.args[0]) and not (call.scope and call.scope.stays_float)
 
 
@@ -118,7 +103,7 @@ def _defers(call: Call, user: Call, structure: Structure, shared: bool) -> bool:
     """An input keeps the range that the user's data has, unless it is only joined to others."""
     if call.group is not None or not structure.passes_range(call, user):
         return False
-    return call.op != INPUT or (kind_of(user.op) is Kind.JOINS and len(user.inputs) > 1)
+    return call.op != INPUT or (user.has(Trait.JOINS) and len(user.inputs) > 1)
 
 
 def _before(call: Call, through: Callable[[Call], bool], structure: Structure) -> set[Call]:
@@ -129,12 +114,12 @@ def _before(call: Call, through: Callable[[Call], bool], structure: Structure) -
         if (x := pending.pop()) not in found and x.is_float and not x.is_static:
             found.add(x)
             squares = x.op is aten.mul.Tensor and x.args[0] is x.args[1]
-            shared = len(structure.model.users[x]) > 1 and kind_of(x.op) is Kind.COMPUTES
+            shared = len(structure.model.users[x]) > 1 and not x.has(Trait.SELECTS | Trait.JOINS)
             if (
                 (through(x) or _keeps_range(x))
                 and not squares
                 and not shared
-                and x.op not in WEIGHTED
+                and not x.has(Trait.WEIGHTED)
             ):
                 pending += x.inputs
     return found
@@ -158,7 +143,7 @@ def _margins(softmax: Call, earlier: set[Call], structure: Structure) -> dict[Ca
 
 def _is_scaled_next(call: Call, structure: Structure) -> bool:
     """Whether a per-channel affine map follows, before which the result should not be rounded."""
-    *_, last = structure.heirs(call)
+    *_, last = structure.range_sharers(call)
     user = structure.model.only_user(last)
     scales = user is not None and user.op in (aten.addcmul.default, aten.mul.Tensor)
     return scales and user not in structure.source

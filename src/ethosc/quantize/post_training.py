@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ethosc.frontend.model import Call, Model
-from ethosc.frontend.structure import Structure
+from ethosc.graph.model import Call, Model
+from ethosc.graph.structure import Structure
 from ethosc.ir import INT8, INT16, DType
-from ethosc.quantize.calibrate import Calibration
-from ethosc.quantize.candidate import Candidate, Judge
+from ethosc.quantize.candidate import Candidate, Evaluator
 from ethosc.quantize.coarsen import Trade, coarsen
 from ethosc.quantize.equalize import equalize
 from ethosc.quantize.plan import range_owners
 from ethosc.quantize.precision import ranges_around, setting_for
 from ethosc.quantize.promote import promote
 from ethosc.quantize.rounding import Rounder, measure_inputs
+from ethosc.quantize.statistics import Statistics
 
 Samples = Sequence[Sequence[Tensor]]
 # With fewer samples than this, none can be held out to judge what was fitted to the rest.
@@ -27,7 +27,7 @@ MIN_FITTING_SAMPLES = 2
 
 
 @dataclass(frozen=True)
-class Wishes:
+class QuantConfig:
     precision: DType = INT8
     by_module: Mapping[str | type, DType] | None = None
     io: DType | None = None
@@ -40,19 +40,23 @@ class Quantized:
     candidate: Candidate
     exact: Candidate
     """With the weights not yet rounded."""
-    calibration: Calibration
+    calibration: Statistics
     unpromoted: Candidate
     promoted: Sequence[Call]
     trade: Trade | None
 
 
 def quantize(
-    model: Model, kept: Samples, rest: Iterable[Sequence[Tensor]], wishes: Wishes, judge: Judge
+    model: Model,
+    kept: Samples,
+    rest: Iterable[Sequence[Tensor]],
+    config: QuantConfig,
+    evaluator: Evaluator,
 ) -> Quantized:
     """Choices are measured on the `kept` samples. The `rest` are streamed, and only set ranges."""
-    calibration, clip = _choose_ranges(model, kept, wishes, judge)
+    calibration, clip = _choose_ranges(model, kept, config, evaluator)
     calibration.observe(rest)
-    model, dtypes = calibration.structure.model, _dtypes(calibration.structure, wishes)
+    model, dtypes = calibration.structure.model, _dtypes(calibration.structure, config)
     rounded = Rounder(model, measure_inputs(model, kept))({})
 
     def exact(wide: Collection[Call] = ()) -> Candidate:
@@ -62,14 +66,16 @@ def quantize(
         return exact(wide).carried(*rounded)
 
     promoted: list[Call] = []
-    if wishes.min_sqnr is not None:
-        fixed = _edges(calibration.structure) if wishes.io is INT8 else ()
-        promoted = promote(exact(), build, fixed, kept, judge, wishes.min_sqnr)
-    floor = -math.inf if wishes.min_sqnr is None else wishes.min_sqnr
+    if config.min_sqnr is not None:
+        fixed = _edges(calibration.structure) if config.io is INT8 else ()
+        promoted = promote(exact(), build, fixed, kept, evaluator, config.min_sqnr)
+    floor = -math.inf if config.min_sqnr is None else config.min_sqnr
     baseline, plain = build(promoted), exact(promoted)
-    if judge.errors(plain).min() >= floor and _better(judge.errors(plain), judge.errors(baseline)):
+    if evaluator.errors(plain).min() >= floor and _better(
+        evaluator.errors(plain), evaluator.errors(baseline)
+    ):
         baseline = plain
-    trade = trade_weights(plain, baseline, kept, judge, wishes.weight_loss, floor)
+    trade = trade_weights(plain, baseline, kept, evaluator, config.weight_loss, floor)
     return Quantized(
         trade.candidate if trade else baseline, plain, calibration, build(), promoted, trade
     )
@@ -79,7 +85,7 @@ def trade_weights(
     exact: Candidate,
     baseline: Candidate,
     kept: Samples,
-    judge: Judge,
+    evaluator: Evaluator,
     allowance: float,
     floor: float,
 ) -> Trade | None:
@@ -89,7 +95,7 @@ def trade_weights(
         exact,
         baseline,
         [x for i, x in enumerate(kept) if not is_held_out(i)],
-        judge,
+        evaluator,
         allowance,
         floor,
     )
@@ -105,18 +111,18 @@ def _better(errors: np.ndarray, others: np.ndarray) -> bool:
 
 
 def _choose_ranges(
-    model: Model, kept: Samples, wishes: Wishes, judge: Judge
-) -> tuple[Calibration, bool]:
+    model: Model, kept: Samples, config: QuantConfig, evaluator: Evaluator
+) -> tuple[Statistics, bool]:
     """Whether to equalize, and then whether ranges may clip. One sample is too few to say."""
 
-    def calibrated(variant: Model) -> Calibration:
-        calibration = Calibration(Structure(variant))
+    def calibrated(variant: Model) -> Statistics:
+        calibration = Statistics(Structure(variant))
         calibration.observe(kept)
         return calibration
 
-    def errors(calibration: Calibration, clip: bool) -> np.ndarray:
-        quants = calibration.quants(_dtypes(calibration.structure, wishes), clip=clip)
-        return judge.errors(Candidate(calibration.structure.model, quants))
+    def errors(calibration: Statistics, clip: bool) -> np.ndarray:
+        quants = calibration.quants(_dtypes(calibration.structure, config), clip=clip)
+        return evaluator.errors(Candidate(calibration.structure.model, quants))
 
     best = calibrated(model)
     if len(kept) < MIN_FITTING_SAMPLES:
@@ -134,9 +140,9 @@ def _edges(structure: Structure) -> set[Call]:
     return {owner[x] for x in (*structure.model.inputs, *structure.model.results) if x in owner}
 
 
-def _dtypes(structure: Structure, wishes: Wishes) -> dict[Call, DType]:
+def _dtypes(structure: Structure, config: QuantConfig) -> dict[Call, DType]:
     def is_wide(call: Call) -> bool:
-        return setting_for(call, wishes.by_module or {}, wishes.precision) is INT16
+        return setting_for(call, config.by_module or {}, config.precision) is INT16
 
     dtypes = dict.fromkeys(ranges_around(structure, is_wide), INT16)
-    return dtypes | (dict.fromkeys(_edges(structure), wishes.io) if wishes.io else {})
+    return dtypes | (dict.fromkeys(_edges(structure), config.io) if config.io else {})

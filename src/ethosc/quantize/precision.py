@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from ethosc.frontend.model import Call
-from ethosc.frontend.scopes import type_name
-from ethosc.frontend.structure import Structure
+from ethosc.graph.model import Call, type_name
+from ethosc.graph.structure import Structure
 from ethosc.quantize.plan import range_owners
 
 T = TypeVar("T")

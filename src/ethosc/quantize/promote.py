@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Sequence
 from torch import Tensor
 
 from ethosc.errors import CompileError
-from ethosc.frontend.model import Call
+from ethosc.graph.model import Call
 from ethosc.ir import INT8
-from ethosc.quantize.candidate import Candidate, Cost, Judge
+from ethosc.quantize.candidate import Candidate, Cost, Evaluator
 from ethosc.quantize.sensitivity import estimate_noise
 
 # After the search, this many of the costliest choices are tried without.
-SECOND_THOUGHTS = 6
+PRUNING_TRIALS = 6
 
 
 def promote(
@@ -23,18 +23,18 @@ def promote(
     build: Callable[[Collection[Call]], Candidate],
     fixed: Collection[Call],
     samples: Sequence[Sequence[Tensor]],
-    judge: Judge,
+    evaluator: Evaluator,
     wanted: float,
 ) -> list[Call]:
     """`build` makes the model with some of `exact`'s calls in int16. `fixed` ones cannot be."""
 
     @functools.cache
     def reached(calls: frozenset[Call]) -> float:
-        return float(judge.errors(build(calls)).min())
+        return float(evaluator.errors(build(calls)).min())
 
     if reached(frozenset()) >= wanted:
         return []
-    model, costs = exact.model, judge.costs(exact)
+    model, costs = exact.model, evaluator.costs(exact)
     noise = estimate_noise(model, exact.quants, samples)
 
     def price(call: Call) -> float:
@@ -54,7 +54,7 @@ def promote(
         range(len(narrow)), True, key=lambda n: reached(frozenset(narrow[:n])) >= wanted
     )
     chosen = narrow[:count]
-    for call in sorted(chosen, key=price, reverse=True)[:SECOND_THOUGHTS]:
+    for call in sorted(chosen, key=price, reverse=True)[:PRUNING_TRIALS]:
         if reached(frozenset(chosen) - {call}) >= wanted:
             chosen.remove(call)
     return chosen

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ethosc.frontend.quant import Quant
+from ethosc.graph.qparams import QParams
 from ethosc.ir import INT8, DType
 from ethosc.quantize.plan import MASK_MARGIN, MASKED
 
@@ -26,7 +26,7 @@ class Range:
     """Counts values in `BINS` bins over [-reach, reach], and doubles the reach as needed."""
 
     def __init__(self, margin: float = 0.0) -> None:
-        """`margin` is that of a `Need`. Without one, only minus infinity is a mask."""
+        """`margin` is that of a `RangeSpec`. Without one, only minus infinity is a mask."""
         self.margin = margin
         self.low, self.high = math.inf, -math.inf
         self.masked = False
@@ -61,14 +61,14 @@ class Range:
     def is_constant(self) -> bool:
         return self.low >= self.high and not self.masked
 
-    def whole(self, dtype: DType) -> Quant:
+    def whole(self, dtype: DType) -> QParams:
         low, high = (self.low, self.high) if self.low <= self.high else (0.0, 0.0)
         if self.masked:
             low -= self.margin or MASK_MARGIN
         room = 1.0 if dtype is INT8 else WIDE_HEADROOM
-        return Quant.covering(low * room, high * room, dtype)
+        return QParams.covering(low * room, high * room, dtype)
 
-    def best(self, curve: Curve | None = None) -> Quant:
+    def best(self, curve: Curve | None = None) -> QParams:
         """The int8 range with the least squared error, of rounding and clipping together."""
         whole = self.whole(INT8)
         if self.masked or self.is_constant or not self.counts.any():
@@ -92,4 +92,4 @@ class Range:
         steps = (highs - lows[:, None]) / 255
         errors = clipping(lows, -1)[:, None] + clipping(highs, 1) + sensitivity * steps**2 / 12
         low, high = np.unravel_index(errors.argmin(), errors.shape)
-        return Quant.covering(lows[low], highs[high], INT8)
+        return QParams.covering(lows[low], highs[high], INT8)

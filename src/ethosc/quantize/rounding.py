@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ethosc.frontend.layers import Layer
-from ethosc.frontend.model import Call, Model, aten
-from ethosc.frontend.weights import MAX_LEVEL, round_weights
+from ethosc.graph.layers import Layer
+from ethosc.graph.model import Call, Model, aten
+from ethosc.lower.weights import MAX_LEVEL, round_weights
 
 MAX_COMPENSATED_CHANNELS = 2048
 MAX_COMPENSATED_TAPS = 64

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ethosc.frontend.layers import Layer
-from ethosc.frontend.model import Call, Model
-from ethosc.frontend.quant import Quant
+from ethosc.graph.layers import Layer
+from ethosc.graph.model import Call, Model
+from ethosc.graph.qparams import QParams
 from ethosc.quantize.outputs import output_parts
 from ethosc.quantize.plan import MASKED
 
@@ -39,7 +39,7 @@ class Noise:
 
 
 def estimate_noise(
-    model: Model, quants: Mapping[Call, Quant], samples: Sequence[Sequence[Tensor]]
+    model: Model, quants: Mapping[Call, QParams], samples: Sequence[Sequence[Tensor]]
 ) -> Noise:
     """What has no gradient, such as a comparison, is seen to add nothing."""
     noise, random = Noise(), torch.Generator().manual_seed(0)
@@ -51,7 +51,7 @@ def estimate_noise(
 
 def _one_pass(
     model: Model,
-    quants: Mapping[Call, Quant],
+    quants: Mapping[Call, QParams],
     inputs: Sequence[Tensor],
     random: torch.Generator,
     noise: Noise,

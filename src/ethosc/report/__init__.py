@@ -1,5 +1,6 @@
 """What people see: a compile's figures as typed data, as text and as a page. Imports no torch."""
 
-from ethosc.report.data import Report, Validation
+from ethosc.report import html
+from ethosc.report.documents import Report, Validation
 
-__all__ = ["Report", "Validation"]
+__all__ = ["Report", "Validation", "html"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ethosc.report.data import Layer, Place, Report
+from ethosc.report.data import CompileFigures, LayerCost, Place
 
 # A longer list ends in one row that holds the rest.
 MAX_ROWS = 10
@@ -20,11 +20,11 @@ class Row:
     is_rest: bool = False
 
 
-def cycles_by_module(layers: Sequence[Layer]) -> tuple[Row, ...]:
+def cycles_by_module(layers: Sequence[LayerCost]) -> tuple[Row, ...]:
     return _modules(layers, 0)
 
 
-def cycles_by_source(layers: Sequence[Layer]) -> tuple[Row, ...]:
+def cycles_by_source(layers: Sequence[LayerCost]) -> tuple[Row, ...]:
     lines: dict[str, list[Row]] = {}
     for layer in layers:
         row = Row(_name(layer.place), layer.cycles, _bound(layer))
@@ -32,7 +32,7 @@ def cycles_by_source(layers: Sequence[Layer]) -> tuple[Row, ...]:
     return _ranked(_group(source, _ranked(rows)) for source, rows in lines.items())
 
 
-def flash_by_layer(report: Report) -> tuple[Row, ...]:
+def flash_by_layer(report: CompileFigures) -> tuple[Row, ...]:
     rows = [
         Row(_name(layer.place), layer.weight_bytes, _details(layer.place.source, _bound(layer)))
         for layer in report.layers
@@ -42,17 +42,17 @@ def flash_by_layer(report: Report) -> tuple[Row, ...]:
     return _ranked(rows) + ((Row("commands and other constants", other),) if other > 0 else ())
 
 
-def error_by_layer(report: Report) -> tuple[Row, ...]:
+def error_by_layer(report: CompileFigures) -> tuple[Row, ...]:
     return _ranked(
         Row(_name(blame.place), blame.share, _details(blame.place.source, blame.advice))
         for blame in report.blame
     )
 
 
-def _modules(layers: Sequence[Layer], depth: int) -> tuple[Row, ...]:
+def _modules(layers: Sequence[LayerCost], depth: int) -> tuple[Row, ...]:
     """What lies in one module, given its layers and the length of its path."""
     rows = []
-    inner: dict[str, list[Layer]] = {}
+    inner: dict[str, list[LayerCost]] = {}
     for layer in layers:
         if len(path := _path(layer)) > depth:
             inner.setdefault(".".join(path[: depth + 1]), []).append(layer)
@@ -84,7 +84,7 @@ def _group(label: str, children: tuple[Row, ...], *, is_rest: bool = False) -> R
     return Row(label, sum(child.amount for child in children), "", children, is_rest)
 
 
-def _path(layer: Layer) -> list[str]:
+def _path(layer: LayerCost) -> list[str]:
     return layer.place.module.split(".") if layer.place.module else []
 
 
@@ -92,7 +92,7 @@ def _name(place: Place) -> str:
     return str(Place(place.op, place.module, ""))
 
 
-def _bound(layer: Layer) -> str:
+def _bound(layer: LayerCost) -> str:
     return "flash-bound" if layer.flash_bound else ""
 
 

@@ -1,21 +1,17 @@
-"""The figures of a compile and of a validation. `to_dict` gives the versioned JSON form.
+"""The figures of a compile and of a validation.
 
 Cycles, times and memory are Vela's estimates, not measurements on a board.
 """
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from ethosc.formats.metadata import Port
 
-VERSION = 1
-
 
 @dataclass(frozen=True)
-class System:
+class SystemSummary:
     chip: str
     system_config: str
     memory_mode: str
@@ -39,7 +35,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCost:
     """Everything on the NPU that comes from one place. The layers' cycles add up to the total."""
 
     place: Place
@@ -124,15 +120,9 @@ class Promotion:
     cycles_after: int
 
 
-class _Document:
-    def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self)  # type: ignore[call-overload]
-        return json.loads(json.dumps({"version": VERSION, **fields}))
-
-
 @dataclass(frozen=True)
-class Report(_Document):
-    system: System
+class CompileFigures:
+    system: SystemSummary
     delegates: int
     fully_delegated: bool
     """The CPU does nothing but convert the model's own inputs and outputs."""
@@ -156,7 +146,7 @@ class Report(_Document):
     """What `errors` are measured against, and on what."""
     errors: tuple[OutputError, ...]
     blame: tuple[Blame, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerCost, ...]
     timeline: tuple[Moment, ...]
     weight_trade: WeightTrade | None
     promotion: Promotion | None
@@ -164,14 +154,9 @@ class Report(_Document):
     notes: tuple[str, ...]
     advice: tuple[str, ...]
 
-    def __str__(self) -> str:
-        from ethosc.report.text import report_text
-
-        return report_text(self)
-
 
 @dataclass(frozen=True)
-class Validation(_Document):
+class ValidationFigures:
     ran: str
     """What stood in for the board."""
     samples: int
@@ -185,8 +170,3 @@ class Validation(_Document):
         figures = [error.sqnr_db for error in self.errors]
         figures += [part.sqnr_db for error in self.errors for part in error.parts]
         return min((figure for figure in figures if figure is not None), default=None)
-
-    def __str__(self) -> str:
-        from ethosc.report.text import validation_text
-
-        return validation_text(self)

@@ -6,7 +6,7 @@ import jinja2
 from markupsafe import Markup
 
 from ethosc.report import breakdown, timeline, wording
-from ethosc.report.data import Report
+from ethosc.report.data import CompileFigures
 from ethosc.report.plain import plain
 from ethosc.report.verdict import verdicts
 
@@ -14,7 +14,7 @@ from ethosc.report.verdict import verdicts
 _HIGHEST_LIMIT = 2.0
 
 
-def render(report: Report) -> str:
+def render(report: CompileFigures) -> str:
     columns = timeline.columns(report.timeline)
     peak = max(columns, key=lambda column: column.tallest.sram_bytes, default=None)
     top = peak.tallest.sram_bytes if peak else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ethosc.report import wording
-from ethosc.report.data import Blame, OutputError, Report, Validation
+from ethosc.report.data import Blame, CompileFigures, OutputError, ValidationFigures
 from ethosc.report.plain import columns, plain
 from ethosc.report.wording import counted, decibels, percent, size
 
@@ -13,7 +13,7 @@ BLAMED_IN_SUMMARY = 3
 BLAMED_IN_VALIDATION = 5
 
 
-def report_text(report: Report) -> str:
+def report_text(report: CompileFigures) -> str:
     """The short summary of a compile."""
     lines = [f"Compiled for {wording.system(report.system)}", *columns(list(_figures(report)))]
     if report.fallbacks:
@@ -28,7 +28,7 @@ def report_text(report: Report) -> str:
     return _joined(lines + _remarks(report.warnings, report.notes))
 
 
-def validation_text(validation: Validation) -> str:
+def validation_text(validation: ValidationFigures) -> str:
     lines = [
         f"Ran {counted(validation.samples, 'sample')} on {validation.ran}",
         *columns(wording.error_table(validation.errors)),
@@ -37,7 +37,7 @@ def validation_text(validation: Validation) -> str:
     return _joined(lines + _remarks((), validation.notes))
 
 
-def _figures(report: Report) -> Iterator[list[str]]:
+def _figures(report: CompileFigures) -> Iterator[list[str]]:
     yield ["runs", wording.placement(report)]
     if report.delegates:
         scope = ", for the NPU's part only" if report.fallbacks else ""

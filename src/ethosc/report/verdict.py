@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ethosc.report import wording
-from ethosc.report.data import Report
+from ethosc.report.data import CompileFigures
 from ethosc.report.wording import counted, size
 
 
@@ -17,18 +17,18 @@ class Verdict:
     evidence: str
 
 
-def verdicts(report: Report) -> tuple[Verdict, ...]:
+def verdicts(report: CompileFigures) -> tuple[Verdict, ...]:
     return _delegated(report), _fits(report), _accurate(report)
 
 
-def _delegated(report: Report) -> Verdict:
+def _delegated(report: CompileFigures) -> Verdict:
     evidence = f"Runs {wording.placement(report)}."
     if report.fully_delegated:
         return Verdict("Delegated?", "Yes", evidence)
     return Verdict("Delegated?", "Partly" if report.delegates else "No", evidence)
 
 
-def _fits(report: Report) -> Verdict:
+def _fits(report: CompileFigures) -> Verdict:
     needed, limit = report.sram_bytes, report.sram_limit_bytes
     evidence = f"SRAM: {wording.sram(needed, limit)}. Flash: {size(report.flash_bytes)}."
     if limit is None:
@@ -40,7 +40,7 @@ def _fits(report: Report) -> Verdict:
     return Verdict("Fits?", "Yes", evidence)
 
 
-def _accurate(report: Report) -> Verdict:
+def _accurate(report: CompileFigures) -> Verdict:
     sqnr, share = wording.lowest_sqnr(report.errors), wording.lowest_agreement(report.errors)
     facts = [] if sqnr is None else [f"Lowest SQNR: {wording.decibels(sqnr)}."]
     facts += [] if share is None else [f"Lowest agreement: {wording.percent(share)}."]

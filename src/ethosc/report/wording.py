@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ethosc.report.accuracy import MAX_DB
-from ethosc.report.data import OutputError, Promotion, Report, System, WeightTrade
+from ethosc.report.data import CompileFigures, OutputError, Promotion, SystemSummary, WeightTrade
 
 # Below this, the error is more than a tenth of the signal.
 POOR_DB = 20.0
@@ -14,6 +14,10 @@ POOR_AGREEMENT = 0.9
 
 def size(count: int) -> str:
     return f"{count / 1024:,.1f} KiB" if count >= 1024 else counted(count, "byte")
+
+
+def exact_size(count: int) -> str:
+    return counted(count, "byte") + (f" ({size(count)})" if count >= 1024 else "")
 
 
 def duration(seconds: float) -> str:
@@ -39,12 +43,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def system(of: System) -> str:
+def system(of: SystemSummary) -> str:
     board = f" on {of.board}" if of.board else ""
     return f"{of.chip}{board} at {of.clock_hz / 1e6:,g} MHz ({of.system_config}, {of.memory_mode})"
 
 
-def placement(report: Report) -> str:
+def placement(report: CompileFigures) -> str:
     if report.fully_delegated:
         return "wholly on the NPU, in 1 delegate"
     if not report.delegates:

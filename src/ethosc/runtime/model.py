@@ -14,24 +14,24 @@ from numpy.typing import ArrayLike
 from ethosc.errors import InputError, SimulationError
 from ethosc.formats import pte_reader, tflite_reader, tflite_schema
 from ethosc.formats.files import MAX_FILE_BYTES, read_bounded
-from ethosc.formats.program import CpuCall, NpuCall, Program, Step, Tensor
+from ethosc.formats.program import CpuCall, Instruction, NpuCall, PlannedTensor, Program
 from ethosc.runtime import boundary
 from ethosc.runtime.delegate import Delegate
 from ethosc.runtime.kernels import KERNELS, dequantize
 from ethosc.sim import Simulator
 
-Source = str | os.PathLike[str] | bytes
+ModelFile = str | os.PathLike[str] | bytes
 """The path or the content of a .pte or a .tflite."""
 
 MAX_TENSOR_MEMORY = 512 << 20
 
 
-def simulate(source: Source, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
+def simulate(source: ModelFile, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
     """Run a compiled model once. See `LoadedModel.run`."""
     return LoadedModel(source).run(inputs)
 
 
-def read_program(source: Source) -> Program:
+def read_program(source: ModelFile) -> Program:
     """Read either format, which is told by the content and not by the suffix."""
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source))
@@ -64,7 +64,7 @@ class LoadedModel:
     """Runs one file any number of times, from one thread. Mutable buffers keep their state."""
 
     @_within_memory()
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelFile) -> None:
         self.program = read_program(source)
         if missing := [name for name in self.program.cpu_operators if name not in KERNELS]:
             listed = ", ".join(map(repr, missing))
@@ -103,7 +103,7 @@ class LoadedModel:
             results.append(result)
         return results
 
-    def _prepare(self, step: Step) -> Callable[[], None]:
+    def _prepare(self, step: Instruction) -> Callable[[], None]:
         if isinstance(step, NpuCall):
             if not self._stored.keys() >= set(step.arguments):
                 raise InputError("a delegate is called with something other than tensors")
@@ -124,17 +124,19 @@ class LoadedModel:
         value = self.program.values[index]
         if isinstance(value, tuple):
             return [self.program.values[item] for item in value]
-        return self._logical(index) if isinstance(value, Tensor) else value
+        return self._logical(index) if isinstance(value, PlannedTensor) else value
 
     def _logical(self, index: int) -> np.ndarray:
         tensor = self.program.values[index]
-        assert isinstance(tensor, Tensor)
+        assert isinstance(tensor, PlannedTensor)
         return self._stored[index].transpose(np.argsort(tensor.dim_order).tolist())
 
 
 def _allocate(program: Program) -> dict[int, np.ndarray]:
     """Each tensor's memory, in stored order. Planned tensors overlap just as on the device."""
-    tensors = {i: value for i, value in enumerate(program.values) if isinstance(value, Tensor)}
+    tensors = {
+        i: value for i, value in enumerate(program.values) if isinstance(value, PlannedTensor)
+    }
     unplanned = sum(tensor.nbytes for tensor in tensors.values() if tensor.location is None)
     if (total := sum(program.arena_sizes) + unplanned) > MAX_TENSOR_MEMORY:
         raise InputError(

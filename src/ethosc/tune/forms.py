@@ -18,11 +18,11 @@ from ethosc.tune.goal import Goal
 CYCLES_PER_COMMAND_BYTE = 0.25
 
 
-Signature = tuple[str, Hashable, Hashable]
+CostKey = tuple[str, Hashable, Hashable]
 """The kind of op, its settings, and its inputs' types."""
 
 
-def signature(node: Node) -> Signature:
+def cost_key(node: Node) -> CostKey:
     """What a node's cost depends on: not its weights' values, nor its scales."""
 
     def describe(name: str, value: object) -> Hashable:
@@ -46,11 +46,11 @@ def effort(compiled: Compiled) -> float:
 class FormRanking:
     def __init__(self, vela: Vela, max_trials: int) -> None:
         self.vela, self.trials_left = vela, max_trials
-        self.costs: dict[Signature, dict[str, tuple[float, int]]] = {}
-        """For each signature, the effort and SRAM of the forms that compile."""
+        self.costs: dict[CostKey, dict[str, tuple[float, int]]] = {}
+        """For each key, the effort and SRAM of the forms that compile."""
 
     def choose(self, node: Node, names: list[str]) -> str:
-        key = signature(node)
+        key = cost_key(node)
         if key not in self.costs:
             # While a node is measured, an equal one inside its own forms gets the first guess.
             self.costs[key] = {}

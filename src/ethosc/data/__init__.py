@@ -1,0 +1,1 @@
+"""Samples, images and labels, in the forms that people have them."""

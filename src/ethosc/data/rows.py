@@ -1,0 +1,144 @@
+"""Reading an array as rows of one input: first its shape, then its values.
+
+A row is one entry along the program's batch axis. If the inputs share no such axis, a row is a
+whole input.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ethosc.data import images
+from ethosc.data.items import as_array
+from ethosc.data.pixels import Normalisation, channel_axes
+from ethosc.errors import InputError
+from ethosc.formats import arrays
+from ethosc.graph.signature import TensorSpec
+from ethosc.messages import note
+
+
+class InputRows:
+    """One item's data for one input. Only the rows that are taken are read and converted."""
+
+    def __init__(
+        self,
+        value: Any,
+        spec: TensorSpec,
+        where: str,
+        *,
+        batched: bool,
+        normalisation: Normalisation | None,
+        notes: list[str],
+    ) -> None:
+        self._spec = spec
+        self._where = where
+        self._normalisation = normalisation
+        self._notes = notes
+        self._is_image = isinstance(value, Image.Image)
+        self._row = spec.shape[1:] if batched else spec.shape
+        self._batch = spec.shape[0] if batched else 1
+        array = images.fit(value, spec, where) if self._is_image else as_array(value, where)
+        if array.size == 0:
+            raise InputError(f"{where} is empty: its shape is {array.shape}")
+        self._array, leading_rank = self._arrange(array)
+        self.leading = self._array.shape[:leading_rank]  # the axes that count rows
+        self.count = math.prod(self.leading)
+
+    def take(self, start: int, stop: int) -> torch.Tensor:
+        """A copy of rows `start` to `stop`, in the input's type."""
+        if self.leading:
+            block = self._array[np.unravel_index(np.arange(start, stop), self.leading)]
+        else:
+            block = self._array
+        block = np.array(block, block.dtype.newbyteorder("="), order="C").reshape(-1, *self._row)
+        arrays.release(self._array)
+        self._require(np.isfinite(block), start, "NaN or infinite values")
+        dtype = self._spec.dtype
+        if self._spec.is_float:
+            tensor = torch.from_numpy(self._as_real(block, start)).to(dtype)
+            self._require(tensor.isfinite().numpy(), start, f"values too large for {dtype}")
+            return tensor
+        if self._is_image:
+            if dtype != torch.uint8:
+                raise InputError(
+                    f"{self._where} is an image, but input {self._spec.name} is {dtype}. "
+                    "Give the data as arrays of that type."
+                )
+            block = np.rint(block * 255)
+        tensor = torch.from_numpy(block).to(dtype)
+        self._require(tensor.numpy() == block, start, f"values that {dtype} cannot hold")
+        return tensor
+
+    def _arrange(self, array: np.ndarray) -> tuple[np.ndarray, int]:
+        """A view whose last axes hold one row, and the number of axes before them."""
+        name, shape, row = self._spec.name, self._spec.shape, self._row
+        if (rank := self._leading_rank(array.shape, row)) is not None:
+            return array, rank
+        if row == shape and row[:1] == (1,):
+            row = row[1:]
+            if (rank := self._leading_rank(array.shape, row)) is not None:
+                return array, rank
+
+        hint = ""
+        if len(shape) == 4 and array.ndim >= 3:
+            for axis, source, order in ((1, -1, "last (NHWC)"), (3, -3, "first (NCHW)")):
+                moved = np.moveaxis(array, source, axis - 4)
+                if (rank := self._leading_rank(moved.shape, row)) is None:
+                    continue
+                if channel_axes(shape) == [axis]:
+                    note(self._notes, f"Data for {name} has channels {order}; it was transposed.")
+                    return moved, rank
+                hint = " Is one NCHW and the other NHWC? If so, transpose the data."
+        grey = len(shape) == 4 and any(
+            shape[axis] == 1 and array.shape[-2:] == shape[1:axis] + shape[axis + 1 :]
+            for axis in (1, 3)
+        )
+        if grey and array.ndim <= 3:
+            note(self._notes, f"Data for {name} has no channel axis; it was read as one channel.")
+            return array, array.ndim - 2
+        raise InputError(
+            f"{self._where} has shape {array.shape}, but input {name} takes {shape}, "
+            f"or a stack of such samples.{hint}"
+        )
+
+    def _leading_rank(self, shape: tuple[int, ...], row: tuple[int, ...]) -> int | None:
+        rank = len(shape) - len(row)
+        if rank < 0 or shape[rank:] != row:
+            return None
+        return rank if rank < 2 or (rank == 2 and shape[1] in (1, self._batch)) else None
+
+    def _as_real(self, block: np.ndarray, start: int) -> np.ndarray:
+        name, normalisation = self._spec.name, self._normalisation
+        if block.dtype == np.uint8:
+            if normalisation is None:
+                raise InputError(
+                    f"{self._where} is uint8, but input {name} is float. If these are pixels, give "
+                    "mean and std (0 and 1 scale them to 0..1). Otherwise convert them to float."
+                )
+            return normalisation.apply(block.astype(np.float32) / 255, self._spec)
+        if block.dtype.kind in "iu":
+            note(self._notes, f"Data for {name} is {block.dtype}; it was made float, unscaled.")
+        if normalisation is None:
+            if self._is_image:
+                note(self._notes, "Images were scaled to 0..1. To normalise, give mean and std.")
+            return block
+        if not self._is_image and not channel_axes(self._spec.shape):
+            note(self._notes, f"Input {name} is not an image, so mean and std were not applied.")
+            return block
+        self._require(
+            (block > -1e-3) & (block < 1 + 1e-3),
+            start,
+            "values outside 0..1, so it is not pixels for mean and std to normalise",
+        )
+        return normalisation.apply(block, self._spec)
+
+    def _require(self, valid: np.ndarray, start: int, problem: str) -> None:
+        if valid.all():
+            return
+        row = start + int(np.argmin(valid.reshape(len(valid), -1).all(axis=1)))
+        index = row // self.leading[1] if len(self.leading) == 2 else row
+        sample = f"sample {index} of " if self.count > 1 else ""
+        raise InputError(f"{sample}{self._where} has {problem} (input {self._spec.name})")

@@ -1,0 +1,1 @@
+"""The files that ship. Each is made only when it is asked for."""

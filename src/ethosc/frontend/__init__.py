@@ -1,1 +1,0 @@
-"""From PyTorch to the IR: capture a model, open up its composite ops, and lower the rest."""

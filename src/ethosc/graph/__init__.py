@@ -1,0 +1,1 @@
+"""The float graph: calls, stated quantization, op traits, the signature, and passes over them."""

@@ -1,0 +1,305 @@
+"""A model as a plain graph of ATen calls, which is quick to rewrite and to run.
+
+An ATen op applied to a `Call` makes another `Call`, and applied to tensors alone it just computes.
+So code that rewrites a model reads like PyTorch, and constants fold by themselves.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ethosc import torch_private
+from ethosc.graph.qparams import QParams
+from ethosc.graph.signature import CHANNELS_LAST, Signature, TensorSpec
+from ethosc.graph.traits import Trait, has_trait
+from ethosc.ir import Origin, Shape, postorder
+
+aten = torch.ops.aten
+INPUT, PARAMETER = "input", "parameter"
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(function, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def type_name(kind: type | str) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where a call is in the user's model."""
+
+    origin: Origin
+    modules: tuple[tuple[str, str], ...] = ()
+    """The path and the type's full name of each module around it, outermost first."""
+    stays_float: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """One call of an op, standing for its result. Constant arguments are plain tensors."""
+
+    op: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    shape: Shape = ()
+    dtype: torch.dtype | None = None
+    """None if the result is not one tensor."""
+    name: str = ""
+    scope: Scope | None = None
+    quant: QParams | None = None
+    """As the program states it, if it was quantized before it was captured."""
+    wide: bool = False
+    """Needs int16 even in an int8 model."""
+    group: Hashable = None
+    """Calls of one group share a range."""
+
+    @cached_property
+    def inputs(self) -> list[Call]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Call)]
+
+    @cached_property
+    def is_static(self) -> bool:
+        """Depends on parameters alone. There are such calls only while parameters can change."""
+        return self.op == PARAMETER or (bool(self.inputs) and all(x.is_static for x in self.inputs))
+
+    @property
+    def origin(self) -> Origin:
+        return self.scope.origin if self.scope else Origin(op=self.name)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype is not None and self.dtype.is_floating_point
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def has(self, traits: Trait) -> bool:
+        """Whether its op has any of these."""
+        return has_trait(self.op, traits)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def compute(self, value: Callable[[Call], Any]) -> Any:
+        """Runs the op in PyTorch, given each input's value."""
+        args, kwargs = map_leaves(
+            lambda leaf: value(leaf) if isinstance(leaf, Call) else leaf, (self.args, self.kwargs)
+        )
+        return self.op(*args, **kwargs)
+
+    def attribute(self, scope: Scope | None) -> Call:
+        """Gives `scope` to this call and the ones before it that have none yet."""
+        pending = [self] if scope else []
+        while pending:
+            if (call := pending.pop()).scope is None:
+                call.scope = scope
+                pending += call.inputs
+        return self
+
+    @classmethod
+    def __torch_function__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # For `tensor * call`, Python then turns to `__rmul__`.
+        is_op = torch_private.is_overload(op)
+        return apply(op, *args, **kwargs or {}) if is_op else NotImplemented
+
+    def reshape(self, *shape: int) -> Call:
+        if self.op is aten.reshape.default and self.quant is None and self.scope is None:
+            return self.args[0].reshape(*shape)
+        shape = tuple(self.numel() // -math.prod(shape) if n == -1 else n for n in shape)
+        if shape == self.shape:
+            return self
+        return Call(aten.reshape.default, (self, list(shape)), {}, shape, self.dtype)
+
+    def permute(self, *dims: int) -> Call:
+        order = [dim % self.ndim for dim in dims]
+        if order == sorted(order):
+            return self
+        shape = tuple(self.shape[dim] for dim in order)
+        return Call(aten.permute.default, (self, order), {}, shape, self.dtype)
+
+    def transpose(self, first: int, second: int) -> Call:
+        order = list(range(self.ndim))
+        order[first], order[second] = order[second], order[first]
+        return self.permute(*order)
+
+    def narrow(self, dim: int, start: int, length: int) -> Call:
+        dim %= self.ndim
+        if length == self.shape[dim]:
+            return self
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        return Call(aten.slice.Tensor, (self, dim, start, start + length, 1), {}, shape, self.dtype)
+
+    def __add__(self, other: Any) -> Call:
+        return apply(aten.add.Tensor, self, other)
+
+    def __sub__(self, other: Any) -> Call:
+        return apply(aten.sub.Tensor, self, other)
+
+    def __mul__(self, other: Any) -> Call:
+        return apply(aten.mul.Tensor, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An ATen op cannot be pickled, so its name is."""
+        name = str(self.op) if torch_private.is_overload(self.op) else None
+        return vars(self) | {"op": (name, None if name else self.op)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        name, op = state["op"]
+        vars(self).update(state, op=operator.attrgetter(name)(torch.ops) if name else op)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+def is_dynamic(x: object) -> bool:
+    """Whether an argument depends on the model's inputs."""
+    return isinstance(x, Call) and not x.is_static
+
+
+def complete(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Every argument that can be positional is, with its default if it was left out."""
+    if not torch_private.is_overload(op):
+        return tuple(args), kwargs
+    rest = dict(kwargs)
+    missing = [a for a in torch_private.schema(op).arguments[len(args) :] if not a.kwarg_only]
+    return (*args, *(rest.pop(a.name, a.default_value) for a in missing)), rest
+
+
+def apply(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Records a call as it is, or computes it if every argument is constant."""
+    if not any(isinstance(leaf, Call) for leaf in leaves((args, kwargs))):
+        return op(*args, **kwargs)
+    return record(op, args, kwargs, describe(op, args, kwargs))
+
+
+def describe(op: Any, args: Any, kwargs: Any) -> Any:
+    """The result of a call, as tensors that have shapes and types but no data."""
+
+    def empty(leaf: Any) -> Any:
+        if isinstance(leaf, Call | Tensor):
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+
+    if op in (aten.index.Tensor, aten.index_put.default):
+        # A constant mask decides the shape, so it must keep its data.
+        indices = [x if isinstance(x, Tensor) else empty(x) for x in args[1]]
+        return op(empty(args[0]), indices, *map_leaves(empty, tuple(args[2:])))
+    return op(*map_leaves(empty, args), **map_leaves(empty, kwargs))
+
+
+def record(op: Any, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
+    """A call whose result is like `example`. Several results become one `getitem` each."""
+    args, kwargs = complete(op, args, kwargs)
+    if isinstance(example, Tensor):
+        call = Call(op, args, kwargs, tuple(example.shape), example.dtype)
+        call.is_static  # noqa: B018  (cached now, since finding it later would recurse deeply)
+        return call
+    call = Call(op, args, kwargs)
+    if not isinstance(example, list | tuple):
+        return call
+    return [record(operator.getitem, (call, i), {}, item) for i, item in enumerate(example)]
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: tuple[Call, ...]
+    outputs: tuple[Any, ...]
+    """Calls, or constants."""
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return postorder([*self.inputs, *self.results], lambda call: call.inputs)
+
+    @cached_property
+    def results(self) -> list[Call]:
+        return [output for output in self.outputs if isinstance(output, Call)]
+
+    @cached_property
+    def users(self) -> dict[Call, list[Call]]:
+        users: defaultdict[Call, list[Call]] = defaultdict(list)
+        for call in self.calls:
+            for x in dict.fromkeys(call.inputs):
+                users[x].append(call)
+        return users
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(call.quant for call in self.calls)
+
+    def orders(self, signature: Signature) -> dict[Call, Shape]:
+        """The order of axes in memory, for the edges where it is not the usual."""
+        edges = self.edges(signature)
+        return {call: spec.order for call, spec in edges if spec.order == CHANNELS_LAST}
+
+    def edges(self, signature: Signature) -> list[tuple[Call, TensorSpec]]:
+        """The inputs, and the outputs that are not constant, each with its spec."""
+        specs = *signature.inputs, *signature.outputs
+        pairs = zip((*self.inputs, *self.outputs), specs, strict=True)
+        return [(call, spec) for call, spec in pairs if isinstance(call, Call)]
+
+    def only_user(self, call: Call) -> Call | None:
+        users = self.users[call]
+        return users[0] if len(users) == 1 and call not in self.results else None
+
+    def rewrite(self, rule: Callable[[Call, Call], Call | None]) -> Model:
+        """A copy in which `rule(old call, that call on the new inputs)` may replace each call."""
+        new: dict[Call, Call] = {}
+
+        def renew(leaf: Any) -> Any:
+            return new[leaf] if isinstance(leaf, Call) else leaf
+
+        for old in self.calls:
+            call = old
+            if any(new[x] is not x for x in old.inputs):
+                args, kwargs = map_leaves(renew, (old.args, old.kwargs))
+                call = replace(old, args=args, kwargs=kwargs)
+            new[old] = (rule(old, call) or call).attribute(old.scope)
+            new[old].is_static  # noqa: B018
+        return Model(tuple(new[call] for call in self.inputs), map_leaves(renew, self.outputs))
+
+    def trace(
+        self, inputs: Sequence[Tensor], alter: Callable[[Call, Any], Any] | None = None
+    ) -> Iterator[tuple[Call, Any]]:
+        """Every call with its value in PyTorch. `alter` may change a value before it is used."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        waiting = Counter(x for call in self.calls for x in call.inputs)
+        for call in self.calls:
+            value = values[call] if call.op == INPUT else call.compute(values.__getitem__)
+            values[call] = alter(call, value) if alter else value
+            yield call, values[call]
+            for x in call.inputs:
+                waiting[x] -= 1
+                if not waiting[x]:
+                    del values[x]
+
+    def run(
+        self, inputs: Sequence[Tensor], alter: Callable[[Call, Any], Any] | None = None
+    ) -> list[Any]:
+        wanted = set(self.results)
+        values = {call: value for call, value in self.trace(inputs, alter) if call in wanted}
+        return [values[x] if isinstance(x, Call) else x for x in self.outputs]

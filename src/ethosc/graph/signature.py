@@ -1,0 +1,132 @@
+"""What a model takes and returns: names, layout, pixels, integer types and state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ethosc.errors import InputError
+from ethosc.graph.qparams import QParams
+from ethosc.ir import DType, Shape
+
+CHANNELS_LAST = (0, 2, 3, 1)
+Pixels = tuple[tuple[float, ...], tuple[float, ...]]
+"""The mean and standard deviation that turn pixels of 0 to 1 into a model's input."""
+
+
+def output_name(index: int) -> str:
+    return f"output{index}"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or an output."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype | None
+    """None for an output that is no tensor."""
+    channels_last: bool = False
+    """Of the strides in memory. `shape` is in the model's own order."""
+    integer: DType | None = None
+    """If the caller gives or gets a float tensor as levels, their type."""
+    quant: QParams | None = None
+    """How it must be stored, once that is decided."""
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> TensorSpec:
+        """For a call, a tensor or any other constant."""
+        return cls(name, tuple(getattr(value, "shape", ())), getattr(value, "dtype", None))
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype is not None and self.dtype.is_floating_point
+
+    @property
+    def order(self) -> Shape:
+        """The axes in memory, outermost first. It is the usual order if the bytes are the same."""
+        if self.channels_last and self.shape[1] > 1 and self.shape[2:] != (1, 1):
+            return CHANNELS_LAST
+        return tuple(range(len(self.shape)))
+
+
+@dataclass(frozen=True)
+class State:
+    """An input that is given what an output returned last time, so the two are stored alike."""
+
+    input: int
+    output: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    """By position, since a model's calls change as it is rewritten."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: tuple[State, ...] = ()
+    images: tuple[int, ...] = ()
+    """The positions of the inputs that come from a camera."""
+    nhwc: bool = False
+    """The model takes those as NCHW, and they arrive as NHWC."""
+    pixels: Pixels | None = None
+    """They arrive as bytes, and the model wants (byte / 255 - mean) / std."""
+
+    def with_state(self, pairs: Mapping[str | int, str | int]) -> Signature:
+        """Ties inputs to outputs, each given by name or by position."""
+        state, outputs = list(self.state), list(self.outputs)
+        for source, result in pairs.items():
+            tie = State(_find(source, self.inputs, "input"), _find(result, outputs, "output"))
+            given, made = self.inputs[tie.input], outputs[tie.output]
+            if given.shape != made.shape or not (given.is_float and made.is_float):
+                raise InputError(
+                    f"input {given.name} and {made.name} cannot hold one state: "
+                    "they must be float tensors of one shape"
+                )
+            outputs[tie.output] = replace(made, channels_last=given.channels_last)
+            state.append(tie)
+        return replace(self, outputs=tuple(outputs), state=tuple(state))
+
+    def with_camera(self, nhwc: bool, pixels: Pixels | None) -> Signature:
+        """Images are the float inputs of four axes that are not state, and of those, the ones with
+        at most four channels if there are any."""
+        if not nhwc and not pixels:
+            return self
+        held = {tie.input for tie in self.state}
+        shapes = {
+            index: spec.shape
+            for index, spec in enumerate(self.inputs)
+            if spec.is_float and len(spec.shape) == 4 and index not in held
+        }
+        if not shapes:
+            raise InputError("the model has no float input of four axes to take as an image")
+        coloured = [i for i, shape in shapes.items() if min(shape[1], shape[1 if nhwc else 3]) <= 4]
+        images, inputs = tuple(coloured or shapes), list(self.inputs)
+        for index in images:
+            spec = replace(inputs[index], dtype=torch.uint8) if pixels else inputs[index]
+            shape = tuple(spec.shape[axis] for axis in CHANNELS_LAST)
+            inputs[index] = replace(spec, shape=shape, channels_last=False) if nhwc else spec
+        outputs = self.outputs
+        if not any(spec.channels_last for spec in inputs):
+            outputs = tuple(replace(spec, channels_last=False) for spec in outputs)
+        return Signature(tuple(inputs), outputs, self.state, images, nhwc, pixels)
+
+    def with_integers(self, dtype: DType | None) -> Signature:
+        """With a type, the caller gives and gets every float tensor as levels."""
+        inputs, outputs = (
+            tuple(replace(x, integer=dtype) if x.is_float and dtype else x for x in specs)
+            for specs in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
+
+
+def _find(key: str | int, specs: Sequence[TensorSpec], role: str) -> int:
+    names = [spec.name for spec in specs]
+    if key in names:
+        return names.index(str(key))
+    if str(key).isdigit() and int(key) < len(names):
+        return int(key)
+    raise InputError(f"the model has no {role} {key!r}; its {role}s are {', '.join(names)}")

@@ -1,0 +1,140 @@
+"""Exporting a module, and making sure that what is compiled is inference."""
+
+import copy
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from ethosc import torch_private
+from ethosc.errors import InputError
+from ethosc.importers.torch.specs import tensors_in
+from ethosc.messages import quiet, summary
+from ethosc.torch_private import Arguments
+
+_DROPOUTS = (
+    nn.Dropout,
+    nn.Dropout1d,
+    nn.Dropout2d,
+    nn.Dropout3d,
+    nn.AlphaDropout,
+    nn.FeatureAlphaDropout,
+)
+
+
+def export(module: nn.Module, calls: Sequence[Arguments]) -> ExportedProgram:
+    """Export a copy of `module` with the first of `calls` that it accepts."""
+    _check_layers(module)
+    failures = []
+    with quiet():
+        for call in calls:
+            try:
+                args, kwargs = _fresh(call)
+                program = torch.export.export(_copy(module, evaluate=True), args, kwargs)
+            except InputError:
+                raise
+            except Exception as error:
+                failures.append(error)
+                continue
+            if _in_training(module) and not _same_in_both_modes(module, call):
+                raise _training_error("its result")
+            return program
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(calls[0]))
+    raise InputError(
+        f"torch.export cannot export {type(module).__name__} with inputs of shape {shapes}"
+        f"{_user_line(failures[0])}: {summary(failures[0])}"
+    ) from failures[0]
+
+
+def check_inference(program: ExportedProgram) -> None:
+    """Refuse a program that was captured with dropout or batch statistics switched on."""
+    for node in program.graph.nodes:
+        arguments = torch_private.named_arguments(node.target, node.args, node.kwargs)
+        if not (arguments.get("train") or arguments.get("training")):
+            continue
+        if any(arguments.get(name) for name in ("p", "dropout", "running_mean")):
+            raise InputError(
+                f"the model was exported in training mode, which changes what {node.name} "
+                "computes. Call .eval() on the model before exporting it."
+            )
+
+
+def _in_training(module: nn.Module) -> bool:
+    # A graph's mode was fixed when it was captured, whatever its flag says.
+    return not isinstance(module, torch.fx.GraphModule) and any(
+        layer.training for layer in module.modules()
+    )
+
+
+def _check_layers(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        drops = isinstance(layer, _DROPOUTS) and layer.p > 0
+        if layer.training and (drops or getattr(layer, "track_running_stats", False)):
+            raise _training_error(f"what {name or 'it'} ({type(layer).__name__}) computes")
+
+
+def _same_in_both_modes(module: nn.Module, call: Arguments) -> bool:
+    """Catches `if self.training` and functional dropout, which no layer's type gives away."""
+    results: list[tuple[torch.Tensor, ...] | None] = []
+    for evaluate in (False, True):
+        args, kwargs = _fresh(call)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            try:
+                outputs = tensors_in(_copy(module, evaluate=evaluate)(*args, **kwargs))
+            except Exception:
+                if evaluate:
+                    return True  # The example's values are at fault, not the mode.
+                results.append(None)
+                continue
+            # Dropout leaves zeros as they are, but it still draws random numbers.
+            results.append((*outputs, torch.get_rng_state()))
+    try:
+        torch.testing.assert_close(results[0], results[1], rtol=1e-3, atol=1e-4, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True
+
+
+def _training_error(what: str) -> InputError:
+    return InputError(
+        f"the model is in training mode, which changes {what}. Call .eval() on it first."
+    )
+
+
+def _copy(module: nn.Module, *, evaluate: bool) -> nn.Module:
+    """A copy, since a program shares its module's tensors and running it may write to them."""
+    # Derived tensors, such as weight_norm's, refuse deepcopy.
+    derived = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        duplicate = copy.deepcopy(module, derived)
+    except Exception as error:
+        if _in_training(module):
+            raise InputError("the model is in training mode. Call .eval() on it first.") from error
+        return module  # It holds something like a lock or a file; torch.export only reads it.
+    if evaluate:
+        # Exported graphs raise from .eval(), even as parts of a larger module.
+        for layer in duplicate.modules():
+            layer.training = False
+    return duplicate
+
+
+def _fresh(call: Arguments) -> Arguments:
+    """Clone the tensors: export merges inputs that are one tensor, and a model may write them."""
+    return torch_private.map_tensors(lambda tensor: tensor.detach().clone(), call)
+
+
+def _user_line(error: Exception) -> str:
+    ours = (Path(torch.__file__).parent, Path(__file__).parent)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if frame.name == "forward" and not any(path.is_relative_to(folder) for folder in ours):
+            return f" ({path.name}, line {frame.lineno})"
+    return ""

@@ -1,0 +1,183 @@
+"""Lowers calls to the IR, one rule at a time.
+
+A pointwise function of one tensor is not lowered op by op. It is run in PyTorch on every level of
+that tensor, and becomes one table when something else needs its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ethosc import ir
+from ethosc.graph.model import INPUT, Call, map_leaves
+from ethosc.graph.qparams import QParams
+from ethosc.graph.storage import Storage
+from ethosc.graph.traits import Trait
+from ethosc.ir import INT32
+from ethosc.lower.arithmetic import convert
+from ethosc.lower.registry import RULES, Context
+from ethosc.lower.tables import levels, tabulate
+from ethosc.lower.value import Unsupported, Value
+from ethosc.target import Limits
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class _Function:
+    """A call's result for each level of its source."""
+
+    source: Value
+    results: Tensor
+
+
+class Lowering:
+    """Any input that has not been lowered here is taken to come from outside, and becomes an
+    input of the graph."""
+
+    def __init__(self, storage: Storage, limits: Limits, orders: Mapping[Call, ir.Shape]) -> None:
+        self.storage, self.limits, self.orders = storage, limits, orders
+        self.inputs: dict[Call, Value] = {}
+        self.calls: dict[int, Call] = {}
+        """By the identity of the origin that each call's nodes carry."""
+        self._values: dict[Call, Value] = {}
+        self._functions: dict[Call, _Function] = {}
+        self._origins: list[ir.Origin] = []
+
+    def lower(self, call: Call) -> None:
+        """Raises `Unsupported`, and then leaves the call to be computed elsewhere."""
+        if call.scope and call.scope.stays_float:
+            raise Unsupported("the quantizer was told to leave it in float")
+        if call.dtype is not None and not call.numel():
+            raise Unsupported("its result is empty")
+        structure = self.storage.structure
+        if call in structure.source:
+            self._functions[call] = self._extend(call)
+            if structure.is_inside_table(call):
+                return
+            try:
+                self.value(call)
+            except Unsupported:
+                del self._functions[call]
+                raise
+        else:
+            self._keep(call, self._by_rule(call))
+
+    def has(self, call: Call) -> bool:
+        """Whether the call's result is stored on the NPU."""
+        return call in self._values
+
+    def value(self, call: Call) -> Value:
+        if call not in self._values:
+            if call in self._functions:
+                self._keep(call, self._tabulate(call, self._functions[call]))
+            else:
+                self._values[call] = self._enter(call)
+        return self._values[call]
+
+    def order(self, call: Call) -> ir.Shape:
+        """How the axes of an input lie in memory."""
+        usual = tuple(range(call.ndim))
+        return self.orders.get(call, usual) if call.op == INPUT else usual
+
+    def _keep(self, call: Call, value: Value) -> None:
+        ir.require(value.shape == call.shape, f"{call.op} was lowered to the wrong shape")
+        self._origins.append(origin := ir.Origin(**vars(call.origin)))
+        self.calls[id(origin)] = call
+        value.node.attribute(origin)
+        self._values[call] = value
+
+    def _enter(self, call: Call) -> Value:
+        quant = self.storage.entering(call)
+        if quant is None or not call.numel():
+            kind = "not quantized" if call.is_float else f"of type {call.dtype}"
+            raise Unsupported(f"its input is {kind if call.numel() else 'empty'}")
+        order = self.order(call)
+        node = ir.Input(tuple(call.shape[axis] for axis in order), quant.dtype)()
+        self.inputs[call] = Value(node.attribute(call.origin), quant)
+        return Value(ir.transpose(node, *np.argsort(order)), quant)
+
+    def _by_rule(self, call: Call) -> Value:
+        rule = RULES.get(call.op)
+        if rule is None:
+            if call.has(Trait.POINTWISE) and all(x.is_float for x in [call, *call.inputs]):
+                raise Unsupported("it runs on the NPU only as a function of one tensor")
+            raise Unsupported("it has no lowering to the NPU")
+        if rule.needs and not getattr(self.limits, rule.needs):
+            raise Unsupported(f"this chip cannot {rule.needs}")
+        has_bytes = any(x.dtype == torch.uint8 for x in [call, *call.inputs])
+        has_indices = any(x.dtype in _INDEX_TYPES for x in call.inputs)
+        has_indices |= call.dtype in _INDEX_TYPES and not call.has(Trait.COUNTS)
+        if (has_indices and not call.has(Trait.INTEGERS)) or (
+            has_bytes and not call.has(Trait.MOVES)
+        ):
+            raise Unsupported("the NPU does arithmetic on quantized tensors, not on integers")
+
+        positions = call.args[1:] if call.has(Trait.LOOKS_UP) else ()
+        if any(
+            x.dtype == torch.int64 and not self.has(x) and all(x is not y for y in positions)
+            for x in call.inputs
+        ):
+            raise Unsupported("the NPU has no int64")
+
+        def argument(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return (leaf.float() if leaf.is_floating_point() else leaf).numpy()
+            return self.value(leaf) if isinstance(leaf, Call) else leaf
+
+        quant = self.storage.of(call)
+        context = Context(call.op, call.shape, call.dtype, quant, self.limits)
+        args, kwargs = map_leaves(argument, (call.args, call.kwargs))
+        result = rule.lower(context, *args, **kwargs)
+        if quant and result.dtype is not quant.dtype and call in self.storage.stated:
+            return convert(result, quant)
+        if quant is None and not call.is_float:
+            raise Unsupported(f"the NPU has no {call.dtype}")
+        return result
+
+    def _extend(self, call: Call) -> _Function:
+        """The function so far, with one more op."""
+        known = [self._functions.get(x) for x in call.inputs]
+        source = self.storage.structure.source[call]
+        whole = all(f or x is source for f, x in zip(known, call.inputs, strict=True))
+        if not whole or source in self._functions:
+            # An earlier step ran elsewhere, so the function starts again from its result.
+            if len(set(call.inputs)) > 1:
+                raise Unsupported("a part of its input is computed on the CPU")
+            source = call.inputs[0]
+        stored = next((f.source for f in known if f and source not in call.inputs), None)
+        stored = stored or self.value(source)
+        if stored.dtype is INT32:
+            raise Unsupported("the NPU has no tables of int32")
+        real = torch.from_numpy(stored.quant.dequantize(levels(stored.dtype)))
+        real = (real if source.is_float else real.long()).to(source.dtype)
+
+        def operand(x: Call) -> Tensor:
+            return real if x is source else self._rounded(x)
+
+        return _Function(stored, call.compute(operand).flatten())
+
+    def _rounded(self, call: Call) -> Tensor:
+        """A step that a quantized program rounds is rounded here too."""
+        results = self._functions[call].results
+        if call.quant is None:
+            return results
+        rounded = call.quant.dequantize(call.quant.quantize(results.double().numpy()))
+        return torch.from_numpy(rounded).to(results.dtype)
+
+    def _tabulate(self, call: Call, function: _Function) -> Value:
+        results = function.results.double().numpy()
+        quant, owner = self.storage.of(call), self.storage.owner(call)
+        if quant is None:
+            finite = results[np.isfinite(results)]
+            if len(finite) < len(results):
+                raise Unsupported("its result is not quantized")
+            quant = QParams.covering(finite.min(), finite.max(), function.source.dtype)
+        exactly = not call.is_float or (owner is not None and owner.has(Trait.JOINS))
+        return tabulate(function.source, results, quant, exactly=exactly)

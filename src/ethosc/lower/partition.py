@@ -1,0 +1,115 @@
+"""Splits a model into as few NPU regions as its CPU ops allow, and lowers each region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ethosc import ir
+from ethosc.graph.model import INPUT, Call
+from ethosc.graph.qparams import QParams
+from ethosc.graph.signature import Signature
+from ethosc.graph.storage import Storage
+from ethosc.graph.structure import Structure
+from ethosc.graph.traits import Trait
+from ethosc.lower.arithmetic import convert
+from ethosc.lower.driver import Lowering
+from ethosc.lower.program import BoundaryTensor, Partition
+from ethosc.lower.value import Unsupported
+from ethosc.target import Limits
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    graph: ir.Graph
+    inputs: tuple[BoundaryTensor, ...]
+    outputs: tuple[BoundaryTensor, ...]
+    calls: Mapping[int, Call]
+    """By the identity of the origin that each call's nodes carry."""
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self.graph.evaluate(inputs)
+
+
+def partition(
+    storage: Storage, signature: Signature, limits: Limits, refused: Mapping[Call, str]
+) -> Partition[Region]:
+    """`refused` holds the calls that are already known not to run on the NPU."""
+    structure, required = storage.structure, storage.required_by(signature)
+    model, reasons, stated = structure.model, dict(refused), {**storage.stated, **required}
+    while True:
+        stages = _stages(structure, reasons)
+        known, quants = len(reasons), dict(stated)
+        steps: list[Call | Region] = []
+        stored: dict[Call, QParams] = {}
+        for stage in range(max(number for number, _ in stages.values()) + 1):
+            steps += [c for c in model.calls if stages[c] == (stage, False) and c.op != INPUT]
+            if calls := [call for call in model.calls if stages[call] == (stage, True)]:
+                lowering = Lowering(Storage(structure, quants), limits, model.orders(signature))
+                if region := _lower(lowering, calls, required, reasons):
+                    steps.append(region)
+                    quants |= {x.call: x.quant for x in region.outputs}
+                    stored |= {x.call: x.quant for x in (*region.inputs, *region.outputs)}
+        if len(reasons) == known:
+            described = Storage(structure, stated).described(signature, stored)
+            return Partition(tuple(steps), model, described, reasons)
+
+
+def _stages(structure: Structure, reasons: Mapping[Call, str]) -> dict[Call, tuple[int, bool]]:
+    """Each call's earliest stage, and whether it is on the NPU. In a stage, the CPU goes first."""
+    model = structure.model
+    on_cpu = {*reasons, *model.inputs}
+    if reasons:
+        # Moving data that is on the CPU before and after is no reason to call the NPU.
+        moves: dict[Call, None] = {}
+        for call in model.calls:
+            if call.has(Trait.SELECTS) and all(x in on_cpu or x in moves for x in call.inputs):
+                moves[call] = None
+        for call in reversed(moves):
+            if all(user in on_cpu for user in model.users[call]):
+                on_cpu.add(call)
+    stages: dict[Call, tuple[int, bool]] = {}
+    for call in model.calls:
+        on_npu = call not in on_cpu
+        earliest = (stages[x][0] + (stages[x][1] and not on_npu) for x in call.inputs)
+        stages[call] = max(earliest, default=0), on_npu
+    return stages
+
+
+def _lower(
+    lowering: Lowering,
+    calls: list[Call],
+    required: Mapping[Call, QParams],
+    reasons: dict[Call, str],
+) -> Region | None:
+    """None if any call turns out to be unsupported, after adding each such call to `reasons`."""
+    model, known, inside = lowering.storage.structure.model, len(reasons), set(calls)
+    for call in calls:
+        try:
+            lowering.lower(call)
+        except Unsupported as error:
+            reasons[call] = str(error)
+    if len(reasons) > known:
+        return None
+    leaving = [call for call in model.results if call in inside]
+    leaving += [
+        c for c in calls if c not in model.results and not inside.issuperset(model.users[c])
+    ]
+    outputs, nodes = [], []
+    for call in leaving:
+        try:
+            value = lowering.value(call)
+            value = convert(value, required.get(call, value.quant))
+        except Unsupported as error:
+            reasons[call] = str(error)
+            return None
+        order = lowering.orders.get(call, tuple(range(call.ndim)))
+        outputs.append(BoundaryTensor(call, value.quant, order))
+        nodes.append(ir.transpose(value.node, *order).attribute(value.node.origin))
+    position = {call: index for index, call in enumerate(model.calls)}
+    entering = sorted(lowering.inputs, key=position.__getitem__)
+    inputs = tuple(BoundaryTensor(c, lowering.inputs[c].quant, lowering.order(c)) for c in entering)
+    graph = ir.Graph(tuple(lowering.inputs[call].node for call in entering), tuple(nodes))
+    return Region(graph.verify(), inputs, tuple(outputs), lowering.calls)

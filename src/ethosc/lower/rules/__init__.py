@@ -1,0 +1,13 @@
+"""One lowering rule for each ATen op, in files by topic. Importing this registers them."""
+
+from ethosc.lower.rules import (  # noqa: F401
+    convolution,
+    elementwise,
+    matmul,
+    movement,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    resampling,
+)

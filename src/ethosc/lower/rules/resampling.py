@@ -1,0 +1,194 @@
+"""Fixed linear maps along an axis: resizing, adaptive pooling and running sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ethosc import ir
+from ethosc.graph.model import aten
+from ethosc.graph.qparams import QParams
+from ethosc.ir import INT8, INT16
+from ethosc.lower.arithmetic import add, convert, scaling, total
+from ethosc.lower.registry import Context, lowers
+from ethosc.lower.value import Unsupported, Value
+from ethosc.lower.weights import round_weights
+
+MAX_MATRIX = 1 << 22
+MAX_PERIOD = 32
+RUNNING_BLOCK = 128
+# Steps this much larger than a result's own add 2 dB to its rounding noise.
+MAX_COARSER = 1.25
+
+
+@dataclass(frozen=True)
+class Band:
+    """output[i] = sum over k of taps[i, k] * input[starts[i] + k]"""
+
+    starts: np.ndarray
+    taps: np.ndarray
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.starts[:, None] + np.arange(self.taps.shape[1])
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Beyond its ends, x repeats its edges."""
+        return (x[np.clip(self.positions, 0, len(x) - 1)] * self.taps).sum(1)
+
+    def reach(self) -> tuple[int, int]:
+        """The first input that is read, and one more than the last."""
+        used = self.positions[self.taps != 0]
+        return int(used.min()), int(used.max()) + 1
+
+
+@lowers(
+    aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d,
+    aten.upsample_bicubic2d, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa,
+    aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default,
+    aten.adaptive_avg_pool3d.default, aten._adaptive_avg_pool2d.default,
+    aten._adaptive_avg_pool3d.default,
+)  # fmt: skip
+def resize(ctx: Context, x: Value, *args: Any) -> Value:
+    """Any size and either corner rule. Interpolation weights have 7 bits."""
+    rank = next(n for n in (1, 2, 3) if f"{n}d" in ctx.op.__name__)
+    space, bands = x.shape[-rank:], {}
+    for index, length in enumerate(space):
+        axis = x.rank - rank + index
+
+        def along(lines: np.ndarray, index: int = index) -> np.ndarray:
+            # The weights along the other axes add up to one, so they leave a constant as it is.
+            shape = ir.resized((1,) * rank, index, -1)
+            probes = torch.from_numpy(lines).reshape(1, len(lines), *shape)
+            results = ctx.op(probes.expand(1, -1, *space).contiguous(), *args)[0]
+            return (
+                results.movedim(1 + index, 1)
+                .reshape(len(lines), results.shape[1 + index], -1)[..., 0]
+                .numpy()
+            )
+
+        band = _probe(along, length, ctx.shape[axis])
+        line = np.arange(length) ** 2.0
+        if len(band.starts) != length or not np.allclose(band(line), line):
+            bands[axis] = _periodic(band, length)
+    if interpolated := _interpolate(ctx, x, bands):
+        return interpolated
+    for axis, band in bands.items():
+        start, stop = band.reach()
+        x = x.moved(ir.take, axis, np.clip(np.arange(start, stop), 0, x.shape[axis] - 1))
+    order = sorted(bands, key=lambda axis: (ctx.shape[axis] / x.shape[axis], -axis))
+    for axis in order:
+        reach = x.quant.peak * x.quant.scale * np.abs(bands[axis].taps).sum(1).max()
+        between = QParams.covering(-reach, reach, INT16)
+        x = _apply(x, axis, bands[axis], ctx.out if axis == order[-1] else between)
+    return x
+
+
+def _interpolate(ctx: Context, x: Value, bands: dict[int, Band]) -> Value | None:
+    """By the chip's own resize, if it fits. That cannot rescale, so both sides share one range."""
+    if x.rank != 4 or set(bands) != {2, 3} or not x.dtype is ctx.out.dtype is INT8:
+        return None
+    rows, columns = (_linear_factor(bands[axis], x.shape[axis]) for axis in (2, 3))
+    pixels = x.move_axis(1, 3)
+    powers_of_two = rows.bit_count() == columns.bit_count() == 1
+    if not powers_of_two or not ctx.limits.upscales(pixels.shape, rows, columns):
+        return None
+    if ctx.out.low <= x.quant.low + ctx.out.scale and ctx.out.high >= x.quant.high - ctx.out.scale:
+        pixels = convert(pixels, ctx.out)
+    elif x.quant.scale > MAX_COARSER * ctx.out.scale:
+        return None
+    return pixels.moved(ir.Interpolate(rows, columns)).move_axis(3, 1)
+
+
+def _linear_factor(band: Band, inputs: int) -> int:
+    """The whole factor by which it interpolates between the centres of pixels, or else 0."""
+    factor, rest = divmod(len(band.starts), inputs)
+    if rest or inputs == 1:
+        return 0
+    check = np.random.default_rng(0).random(inputs)
+    centres = (np.arange(len(band.starts)) + 0.5) / factor - 0.5
+    return factor if np.allclose(band(check), np.interp(centres, np.arange(inputs), check)) else 0
+
+
+def _probe(function: Callable[[np.ndarray], np.ndarray], inputs: int, outputs: int) -> Band:
+    """Finds a map's weights with combs whose teeth are too far apart to share an output."""
+    ratio = inputs / outputs
+    width = min(6 * math.ceil(ratio) + 7, inputs)
+    centres = np.rint((np.arange(outputs) + 0.5) * ratio - 0.5).astype(int)
+    starts = np.clip(centres - width // 2, 0, inputs - width)
+    combs = np.arange(inputs) % width == np.arange(width)[:, None]
+    check = np.random.default_rng(0).random(inputs)
+    *responses, expected = function(np.vstack([combs, check]))
+    teeth = (starts[:, None] + np.arange(width)) % width
+    taps = np.take_along_axis(np.transpose(responses), teeth, 1)
+    band = Band(starts, np.where(np.abs(taps) < 1e-9, 0, taps))
+    if not np.allclose(band(check), expected):
+        raise Unsupported("its weights reach further than a resize's should")
+    return band
+
+
+def _periodic(band: Band, inputs: int) -> Band:
+    """The same map with one pattern throughout, if that holds once the edges are repeated."""
+    repeats = math.gcd(len(band.starts), inputs)
+    period, step = len(band.starts) // repeats, inputs // repeats
+    if period > MAX_PERIOD or repeats < 3:
+        return band
+    turn, phase = np.divmod(np.arange(len(band.starts)), period)
+    middle = repeats // 2 * period + phase
+    regular = Band(band.starts[middle] + (turn - repeats // 2) * step, band.taps[middle])
+    check = np.random.default_rng(0).random(inputs)
+    return regular if np.allclose(regular(check), band(check)) else band
+
+
+def _apply(x: Value, axis: int, band: Band, out: QParams) -> Value:
+    """x starts at the first input that the band reads."""
+    levels, steps = round_weights(band.taps)
+    # Whatever the rounding did to single weights, a constant must come through unchanged.
+    steps = band.taps.sum(1) / levels.sum(1)
+    positions, count = band.positions - band.reach()[0], len(levels)
+    pieces = math.ceil(math.sqrt(count * x.shape[axis] / MAX_MATRIX))
+    size = math.ceil(count / pieces / 96) * 96 if pieces > 1 else count
+    parts = []
+    for first in range(0, count, size):
+        block = slice(first, first + size)
+        rows, taps = np.nonzero(levels[block])
+        columns = positions[block][rows, taps]
+        matrix = np.zeros((len(levels[block]), np.ptp(columns) + 1), np.int8)
+        matrix[rows, columns - columns.min()] = levels[block][rows, taps]
+        source = x.moved(ir.narrow, axis, columns.min(), matrix.shape[1])
+        parts.append(_resample(source, axis, matrix, steps[block], out).node)
+    return Value(ir.concat(parts, axis), out)
+
+
+def _resample(x: Value, axis: int, matrix: np.ndarray, steps: Any, out: QParams) -> Value:
+    peak = np.abs(matrix, dtype=np.int64).sum(1) * x.quant.peak
+    steps = (steps * x.quant.scale + np.zeros(len(matrix))).astype(np.float32)
+    requant = scaling(steps, peak, out, ir.conv_multiplier_bits(x.dtype))
+    return Value(ir.Resample(axis, matrix, x.quant.zero_point, requant)(x.node), out)
+
+
+@lowers(aten.cumsum.default)
+def cumsum(ctx: Context, x: Value, dim: int, **_: Any) -> Value:
+    if not x.rank or ctx.dtype is None or not ctx.dtype.is_floating_point:
+        raise Unsupported("only running sums of floats run on the NPU")
+    return _running_sum(x, dim % x.rank, ctx.out, inclusive=True)
+
+
+def _running_sum(x: Value, axis: int, out: QParams, *, inclusive: bool) -> Value:
+    """A long axis is summed within blocks, and then over the blocks' totals."""
+    length = x.shape[axis]
+    if length <= 4 * RUNNING_BLOCK:
+        return _resample(x, axis, np.tri(length, k=0 if inclusive else -1, dtype=np.int8), 1.0, out)
+    # A stretch of the sum is a difference of two results, so twice their range holds it.
+    between = QParams(2 * out.wide.scale, 0, INT16)
+    padded = x.moved(ir.pad, axis, 0, -length % RUNNING_BLOCK, x.quant.zero_point)
+    blocks = padded.reshape(*ir.resized(x.shape, axis, -1, RUNNING_BLOCK))
+    within = _running_sum(blocks, axis + 1, between, inclusive=inclusive)
+    before = _running_sum(total(blocks, [axis + 1], between)[0], axis, between, inclusive=False)
+    result = add(within, before, out).reshape(*padded.shape)
+    return convert(result.moved(ir.narrow, axis, 0, length), out)

@@ -1,0 +1,96 @@
+"""Turns a plan into plain data, so that the graphs and the float weights can be freed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ethosc.export.artifact import Delegate
+from ethosc.formats.metadata import Metadata, Port
+from ethosc.graph.model import INPUT, Call, Model, map_leaves
+from ethosc.lower.program import BoundaryTensor, Partition
+from ethosc.pipeline.regions import CompiledRegion, Plan
+from ethosc.target import Target
+
+
+def package(
+    plan: Plan, target: Target, test_inputs: Sequence[Sequence[np.ndarray]]
+) -> Partition[Delegate]:
+    """Of the calls, only those on the CPU keep their ops and arguments."""
+    new: dict[Call, Call] = {}
+
+    def kept(leaf: Any) -> Any:
+        if isinstance(leaf, Call) and leaf not in new:
+            new[leaf] = Call(INPUT, (), {}, leaf.shape, leaf.dtype, leaf.name, leaf.scope)
+        return new[leaf] if isinstance(leaf, Call) else leaf
+
+    steps: list[Call | Delegate] = []
+    tests = iter(test_inputs)
+    for step in plan.steps:
+        if isinstance(step, Call):
+            args, kwargs = map_leaves(kept, (step.args, step.kwargs))
+            new[step] = replace(step, args=args, kwargs=kwargs, group=None)
+            steps.append(new[step])
+            continue
+        inputs, outputs = (
+            tuple(replace(x, call=kept(x.call)) for x in side)
+            for side in (step.inputs, step.outputs)
+        )
+        compiled, metadata = step.compiled, _metadata(plan, step, target)
+        steps.append(
+            Delegate(
+                inputs, outputs, compiled.payload, metadata, compiled.tosa,
+                compiled.schedule.flags, next(tests), _listings(step),
+            )
+        )  # fmt: skip
+    model = Model(*map_leaves(kept, (plan.model.inputs, plan.model.outputs)))
+    reasons = {new[call]: reason for call, reason in plan.reasons.items() if call in new}
+    return Partition(tuple(steps), model, plan.signature, reasons)
+
+
+def _metadata(plan: Plan, region: CompiledRegion, target: Target) -> Metadata:
+    signature = plan.signature
+    unnamed = list(zip(plan.model.outputs, signature.outputs, strict=True))
+
+    def output(boundary: BoundaryTensor) -> Port:
+        for index, (call, spec) in enumerate(unnamed):
+            if call is boundary.call:
+                del unnamed[index]
+                return replace(_port(boundary), name=spec.name)
+        return _port(boundary)
+
+    return Metadata(
+        target.name,
+        target.system_config,
+        target.memory_mode,
+        region.compiled.payload.fast_scratch_size or 0,
+        tuple(map(_port, region.inputs)),
+        tuple(map(output, region.outputs)),
+        signature.images,
+        signature.nhwc,
+        signature.pixels,
+    )
+
+
+def _port(boundary: BoundaryTensor) -> Port:
+    call, quant = boundary.call, boundary.quant
+    name = call.name or ".".join(filter(None, (call.origin.module, call.origin.op)))
+    dtype = "uint8" if boundary.dtype is torch.uint8 else quant.dtype.name
+    scale = quant.scale if call.is_float else None
+    return Port(name, call.shape, dtype, boundary.order, scale, quant.zero_point)
+
+
+def _listings(region: CompiledRegion) -> dict[str, str]:
+    rows = (
+        f"{step.operator}\t{step.cycles}\t{step.sram}\t{step.node.origin if step.node else ''}"
+        for step in region.compiled.profile.steps
+    )
+    return {
+        "lowered.ir": str(region.region.graph),
+        "legal.ir": str(region.compiled.graph),
+        "vela-profile.tsv": "\n".join(["operator\tcycles\tsram\torigin", *rows]),
+    }

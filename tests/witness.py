@@ -94,9 +94,7 @@ def outputs_of(result, target, samples):
     def run_region(region, inputs):
         compiled = region.compiled
         outputs = vela.run_reference(compiled, inputs)
-        witnesses = [region.evaluate, compiled.graph.evaluate]
-        if sim.supports(compiled.payload):
-            witnesses.append(sim.Simulator(compiled.payload).run)
+        witnesses = [region.evaluate, compiled.graph.evaluate, sim.Simulator(compiled.payload).run]
         for witness in witnesses:
             for theirs, reference in zip(witness(inputs), outputs, strict=True):
                 np.testing.assert_array_equal(np.ravel(theirs), np.ravel(reference))

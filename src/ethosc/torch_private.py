@@ -77,6 +77,11 @@ def fake_mode() -> Any:
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def clear_tracing_cache() -> None:
+    """It holds every module that was ever an argument of a traced op, such as a delegate."""
+    torch._subclasses.FakeTensorMode.cache_clear()
+
+
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The example's value of a size. Unlike int(), this adds no guard to the program."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size

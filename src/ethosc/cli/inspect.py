@@ -60,7 +60,7 @@ def _npu(call: NpuCall, commands: bool) -> Iterator[str]:
 
     payload = call.payload
     fast = payload.fast_scratch_size
-    if fast is None and sim.supports(payload):
+    if fast is None:
         fast = sim.Simulator(payload).fast_scratch_size
     rows = [["target", sim.chip_name(payload)]]
     if call.metadata is not None:

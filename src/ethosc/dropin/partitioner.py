@@ -12,6 +12,7 @@ from typing import Any
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 
+from ethosc import torch_private
 from ethosc.data.samples import SampleReader
 from ethosc.dropin.spec import EthosUCompileSpec
 from ethosc.errors import InputError
@@ -50,6 +51,7 @@ class EthosUPartitioner(Partitioner):  # type: ignore[misc]
         diagnostics.warn(artifact.report)
         if not artifact.program.regions:
             return exported_program
+        torch_private.clear_tracing_cache()
         return pte.export(artifact.program, like=exported_program)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:

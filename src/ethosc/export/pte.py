@@ -35,6 +35,8 @@ def write(program: Partition[Delegate]) -> bytes:
             raise CompileError(
                 f"ExecuTorch cannot run what is left for the CPU ({names}): {reason}"
             ) from error
+        finally:
+            torch_private.clear_tracing_cache()
 
 
 def export(program: Partition[Delegate], like: ExportedProgram | None = None) -> ExportedProgram:

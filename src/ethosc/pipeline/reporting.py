@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ethosc import ir, sim
+from ethosc import ir
 from ethosc.backend.profile import Step
 from ethosc.export.artifact import Delegate
 from ethosc.lower.weights import MAX_LEVEL
@@ -132,7 +132,7 @@ def report(
         scratch_bytes=max((x.payload.scratch_size for x in compiled), default=0),
         fast_scratch_bytes=max((x.payload.fast_scratch_size or 0 for x in compiled), default=0),
         flash_bytes=sum(len(x.payload.commands) + len(x.payload.weights) for x in compiled),
-        check=SIMULATOR if options.verify and compiled and sim.supports(compiled[0].payload) else None,
+        check=SIMULATOR if options.verify and compiled else None,
         inputs=tuple(port for each in delegates for port in each.metadata.inputs),
         outputs=tuple(port for each in delegates for port in each.metadata.outputs),
         samples=findings.samples,

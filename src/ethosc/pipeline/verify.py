@@ -57,8 +57,6 @@ def verify(
 def check(region: CompiledRegion, sample: Sequence[np.ndarray]) -> None:
     """Runs the sample and full-range noise."""
     compiled = region.compiled
-    if not sim.supports(compiled.payload):
-        return
     try:
         simulator = sim.Simulator(compiled.payload)
         for inputs in sample, _noise(region, sample):

@@ -116,9 +116,9 @@ def validate(
         for index, spec in enumerate(signature.outputs)
         if spec.dtype
     }
-    count = 0
+    count, reference_run = 0, source.reference()
     for count, sample in enumerate(itertools.chain(first, samples), 1):
-        references = source.reference(sample.inputs)
+        references = reference_run(sample.inputs)
         outputs = runner.run(as_camera_gives(sample.inputs, signature), signature)
         for index, meter in meters.items():
             reference, actual = as_array(references[index]), np.asarray(outputs[index])

@@ -9,8 +9,8 @@ from torch import nn
 from witness import Fn, built, samples_for, source_of, sqnr
 
 import ethosc
+from ethosc.graph.weights import Weights
 from ethosc.ir import INT8
-from ethosc.lower.weights import round_weights
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.stages import KEPT_SAMPLES, build
 from ethosc.quantize.ranges import Range
@@ -154,8 +154,7 @@ def test_weights_that_were_learned_on_a_grid_are_not_rounded_again(most):
     weights = (random.integers(-most, most + 1, (20, 9)) * random.random((20, 1))).astype(
         np.float32
     )
-    levels, steps = round_weights(weights)
-    np.testing.assert_allclose(levels * steps[:, None], weights, rtol=1e-5)
+    np.testing.assert_allclose(Weights.nearest(weights).real, weights, rtol=1e-5)
 
 
 def test_calibration_lets_go_of_the_samples_that_it_has_streamed():

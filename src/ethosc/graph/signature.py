@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ethosc.errors import InputError
 from ethosc.graph.qparams import QParams
@@ -59,6 +60,8 @@ class State:
 
     input: int
     output: int
+    initial: Tensor | None = field(default=None, compare=False)
+    """Its first value, if the state is the model's own. The caller then sees neither end."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,21 @@ class Signature:
     """The model takes those as NCHW, and they arrive as NHWC."""
     pixels: Pixels | None = None
     """They arrive as bytes, and the model wants (byte / 255 - mean) / std."""
+
+    @property
+    def own_state(self) -> tuple[State, ...]:
+        """Its ends are the last inputs and the last outputs, in this order."""
+        return tuple(tie for tie in self.state if tie.initial is not None)
+
+    @property
+    def arguments(self) -> tuple[TensorSpec, ...]:
+        """The inputs that the caller gives."""
+        return self.inputs[: len(self.inputs) - len(self.own_state)]
+
+    @property
+    def results(self) -> tuple[TensorSpec, ...]:
+        """The outputs that the caller gets."""
+        return self.outputs[: len(self.outputs) - len(self.own_state)]
 
     def with_state(self, pairs: Mapping[str | int, str | int]) -> Signature:
         """Ties inputs to outputs, each given by name or by position."""

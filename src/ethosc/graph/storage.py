@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -12,6 +12,7 @@ from ethosc.graph.qparams import INDEX, MASK, QParams
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
+from ethosc.graph.weights import Weights
 
 # A uint8 is on the NPU as its bits, which only tables and moves can read.
 _EXACT: dict[torch.dtype | None, QParams] = {
@@ -22,9 +23,12 @@ _EXACT: dict[torch.dtype | None, QParams] = {
 }
 
 
+@dataclass(frozen=True)
 class Storage:
-    def __init__(self, structure: Structure, stated: Mapping[Call, QParams]) -> None:
-        self.structure, self.stated = structure, stated
+    structure: Structure
+    stated: Mapping[Call, QParams]
+    weights: Mapping[Call, Weights] = field(default_factory=dict)
+    """A layer that has none here gets its own, rounded to the nearest."""
 
     def owner(self, call: Call) -> Call | None:
         return next((x for x in self.structure.range_sharers(call) if x in self.stated), None)

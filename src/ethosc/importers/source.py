@@ -19,8 +19,9 @@ from ethosc.graph.traits import Trait
 class Source:
     model: Model
     signature: Signature
-    reference: Callable[[Sequence[Tensor]], list[Any]]
-    """Runs the original in its own runtime, on the signature's inputs. It changes nothing."""
+    reference: Callable[[], Callable[[Sequence[Tensor]], list[Any]]]
+    """Starts the original afresh in its own runtime, and gives a function from the signature's
+    arguments to its results. That function keeps the model's own state from call to call."""
     runtime: str
     """That runtime's name."""
     example: tuple[Tensor, ...] | None = None
@@ -38,7 +39,7 @@ class Source:
         if self.model.is_quantized or any(call.has(Trait.RANDOM) for call in self.model.calls):
             return
         pairs = zip(
-            self.signature.outputs, self.model.run(inputs), self.reference(inputs), strict=True
+            self.signature.outputs, self.model.run(inputs), self.reference()(inputs), strict=True
         )
         for spec, actual, wanted in pairs:
             if isinstance(wanted, Tensor) and not _is_close(actual, wanted):

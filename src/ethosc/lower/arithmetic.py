@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from ethosc import ir
 from ethosc.graph.qparams import QParams
+from ethosc.graph.weights import Weights
 from ethosc.ir import INT8, INT16, INT32, DType, Requant, Span
 from ethosc.lower.value import Unsupported, Value
-from ethosc.lower.weights import round_weights
 
 Operand = Value | np.ndarray | float
 # A depthwise convolution adds a constant to each channel faster than an elementwise ADD does, and
@@ -92,17 +92,20 @@ def multiply(a: Operand, b: Operand, out: QParams) -> Value:
     return Value(op(first.node, second.node), out)
 
 
-def weigh(
-    x: QParams, weights: np.ndarray, bias: np.ndarray | None, out: QParams
-) -> tuple[np.ndarray, np.ndarray, Requant]:
-    """Integer weights, biases and scaling for a weighted sum of x. Outputs are the first axis."""
-    bias = np.zeros(len(weights)) if bias is None else bias.astype(np.float64)
-    if not np.isfinite(weights).all() or not np.isfinite(bias).all():
+def nearest_weights(real: np.ndarray, bias: np.ndarray | None = None) -> Weights:
+    if not np.isfinite(real).all() or (bias is not None and not np.isfinite(bias).all()):
         raise Unsupported("its weights are not all finite")
+    return Weights.nearest(real, bias)
+
+
+def weigh(x: QParams, weights: Weights, out: QParams) -> tuple[np.ndarray, np.ndarray, Requant]:
+    """Integer weights, biases and scaling for a weighted sum of x. Outputs are the first axis."""
+    bias = np.zeros(len(weights.steps)) if weights.bias is None else weights.bias.astype(np.float64)
     # The bias is in steps of the sum: they must be fine enough for it, and not too many.
     coarsest = np.where(bias != 0, out.scale / x.scale / 16, np.inf)
     finest = np.abs(bias) / x.scale / 2 ** (30 if x.dtype is INT8 else 38)
-    levels, steps = round_weights(weights, coarsest, finest)
+    weights = weights.with_steps_between(finest, coarsest)
+    levels, steps = weights.levels, weights.steps
     offsets = np.rint(bias / (steps * x.scale)).astype(np.int64)
     peak = np.abs(levels.reshape(len(levels), -1), dtype=np.int64).sum(1) * x.peak + np.abs(offsets)
     steps = np.where(peak > 0, steps * x.scale, out.scale)
@@ -119,7 +122,8 @@ def affine(x: Value, scale: ArrayLike, shift: ArrayLike, out: QParams) -> Value:
     pays = is_scaled or x.node.size >= DEPTHWISE_PIXELS * gain.size
     if per_channel and x.shape[axis] == gain.size > 1 and pays:
         rows = x.move_axis(axis, -1)
-        weights, bias, requant = weigh(x.quant, gain.reshape(-1, 1, 1, 1), offset.ravel(), out)
+        rounded = nearest_weights(gain.reshape(-1, 1, 1, 1), offset.ravel())
+        weights, bias, requant = weigh(x.quant, rounded, out)
         op = ir.Conv(Span(), Span(), weights, bias, gain.size, x.quant.zero_point, requant)
         result = Value(op(ir.reshape(rows.node, 1, 1, -1, gain.size)), out)
         return result.reshape(*rows.shape).move_axis(-1, axis)

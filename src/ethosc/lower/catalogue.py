@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,8 +63,7 @@ def _limits(function: Callable[..., Any]) -> str:
 def _table_ops() -> set[str]:
     names = {name for name in (*dir(torch), *dir(torch.nn.functional)) if not name.startswith("_")}
     names |= {f"special_{name}" for name in dir(torch.special)} | {"log_sigmoid"}
-    packets: Iterable[tuple[str, Any]]
-    packets = ((name, getattr(aten, name, None)) for name in names if not name.endswith("_"))
+    packets = ((name, getattr(aten, name, aten)) for name in names if not name.endswith("_"))
     return {
         name
         for name, packet in packets

@@ -7,7 +7,7 @@ that tensor, and becomes one table when something else needs its result.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ethosc.graph.qparams import QParams
 from ethosc.graph.storage import Storage
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT32
-from ethosc.lower.arithmetic import convert
+from ethosc.lower.arithmetic import add, convert
 from ethosc.lower.registry import RULES, Context
 from ethosc.lower.tables import levels, tabulate
 from ethosc.lower.value import Unsupported, Value
@@ -131,9 +131,16 @@ class Lowering:
                 return (leaf.float() if leaf.is_floating_point() else leaf).numpy()
             return self.value(leaf) if isinstance(leaf, Call) else leaf
 
-        quant = self.storage.of(call)
-        context = Context(call.op, call.shape, call.dtype, quant, self.limits)
+        quant, weights = self.storage.of(call), self.storage.weights.get(call)
+        context = Context(call.op, call.shape, call.dtype, quant, self.limits, weights)
         args, kwargs = map_leaves(argument, (call.args, call.kwargs))
+        if weights and weights.remainder:
+            wide = replace(context, quant=context.out.wide)
+            first, second = (
+                rule.lower(replace(wide, weights=part), *args, **kwargs)
+                for part in (weights, weights.remainder)
+            )
+            return add(first, second, context.out)
         result = rule.lower(context, *args, **kwargs)
         if quant and result.dtype is not quant.dtype and call in self.storage.stated:
             return convert(result, quant)

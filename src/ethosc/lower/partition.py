@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,13 +47,15 @@ def partition(
         for stage in range(max(number for number, _ in stages.values()) + 1):
             steps += [c for c in model.calls if stages[c] == (stage, False) and c.op != INPUT]
             if calls := [call for call in model.calls if stages[call] == (stage, True)]:
-                lowering = Lowering(Storage(structure, quants), limits, model.orders(signature))
+                lowering = Lowering(
+                    replace(storage, stated=quants), limits, model.orders(signature)
+                )
                 if region := _lower(lowering, calls, required, reasons):
                     steps.append(region)
                     quants |= {x.call: x.quant for x in region.outputs}
                     stored |= {x.call: x.quant for x in (*region.inputs, *region.outputs)}
         if len(reasons) == known:
-            described = Storage(structure, stated).described(signature, stored)
+            described = replace(storage, stated=stated).described(signature, stored)
             return Partition(tuple(steps), model, described, reasons)
 
 

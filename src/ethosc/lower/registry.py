@@ -11,6 +11,7 @@ import torch
 from ethosc.graph.expand.registry import Function
 from ethosc.graph.qparams import QParams
 from ethosc.graph.traits import Trait, declare, has_trait, overloads
+from ethosc.graph.weights import Weights
 from ethosc.ir import Shape
 from ethosc.lower.value import Unsupported, Value
 from ethosc.target import Limits
@@ -25,6 +26,8 @@ class Context:
     dtype: torch.dtype | None
     quant: QParams | None
     limits: Limits
+    weights: Weights | None = None
+    """For a layer, if the quantizer has chosen them. They stand for its weight and its bias."""
 
     @property
     def out(self) -> QParams:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ethosc import ir
 from ethosc.backend.profile import Step
 from ethosc.export.artifact import Delegate
-from ethosc.lower.weights import MAX_LEVEL
+from ethosc.graph.weights import MAX_LEVEL
 from ethosc.pipeline import diagnostics
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan

@@ -66,7 +66,7 @@ def build(
         originals = given or [source.example_or_noise()]
         source.verify(originals[0])
         kept = [as_camera_gives(x, signature) for x in originals]
-        references = list(map(source.reference, originals[:MAX_SAMPLES]))
+        references = list(map(source.reference(), originals[:MAX_SAMPLES]))
         evaluator = IntegerEvaluator(kept[:MAX_SAMPLES], references, signature, tuner)
         if calibrate:
             loss = DEFAULT_WEIGHT_LOSS_DB if options.weight_loss is None else options.weight_loss

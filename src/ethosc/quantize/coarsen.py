@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call
-from ethosc.lower.weights import MAX_LEVEL
+from ethosc.graph.weights import MAX_LEVEL
 from ethosc.quantize.candidate import Candidate, Cost, Evaluator
 from ethosc.quantize.rounding import Rounder, measure_inputs, own_layers
 from ethosc.quantize.sensitivity import estimate_noise

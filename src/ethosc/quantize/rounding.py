@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model, aten
-from ethosc.lower.weights import MAX_LEVEL, round_weights
+from ethosc.graph.weights import MAX_LEVEL, Weights
 
 MAX_COMPENSATED_CHANNELS = 2048
 MAX_COMPENSATED_TAPS = 64
@@ -110,7 +110,8 @@ class Rounder:
 def _rounded(layer: Layer, moments: Moments, levels: int | None) -> Call:
     weight = layer.weight.float()
     if levels is None:
-        integers, steps = round_weights(weight.numpy())
+        nearest = Weights.nearest(weight.numpy())
+        integers, steps = nearest.levels, nearest.steps
     else:
         peaks = weight.flatten(1).abs().amax(1).numpy()
         steps = np.where(peaks > 0, peaks / levels, 1)

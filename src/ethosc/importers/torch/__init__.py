@@ -6,7 +6,7 @@ from typing import Any
 from ethosc.data.samples import SampleReader
 from ethosc.importers.source import Source
 from ethosc.importers.torch import mutation
-from ethosc.importers.torch.capture import capture, run_float
+from ethosc.importers.torch.capture import capture, start_float
 from ethosc.importers.torch.loader import load_program
 from ethosc.importers.torch.specs import signature_of
 from ethosc.messages import quiet
@@ -17,5 +17,5 @@ def read(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) 
     with quiet():
         captured = capture(program)
     notes += mutation.unwritten_inputs(program)
-    reference = functools.partial(run_float, program)
+    reference = functools.partial(start_float, program)
     return Source(captured, signature_of(program, captured), reference, "PyTorch", example)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -81,23 +81,27 @@ def capture_trainable(
     ), tracer.shapes
 
 
-def run_float(program: ExportedProgram, inputs: Sequence[Tensor]) -> list[Any]:
-    """The program's flat outputs, from PyTorch alone. Neither its state nor `inputs` change."""
-    state, given = _stored(program), iter(inputs)
-    arguments: list[Any] = []
-    for spec in program.graph_signature.input_specs:
-        if isinstance(spec.arg, ConstantArgument):
-            arguments.append(spec.arg.value)
-        elif spec.kind is InputKind.USER_INPUT:
-            arguments.append(next(given).clone())
-        else:
-            value = state[spec.target]
-            arguments.append(value.clone() if spec.kind is InputKind.BUFFER else value)
-    with torch.no_grad():
+def start_float(program: ExportedProgram) -> Callable[[Sequence[Tensor]], list[Any]]:
+    """Runs the program in PyTorch alone. Neither it nor the inputs change."""
+    state = _stored(program)
+
+    @torch.no_grad()
+    def run(inputs: Sequence[Tensor]) -> list[Any]:
+        given, arguments = iter(inputs), list[Any]()
+        for spec in program.graph_signature.input_specs:
+            if isinstance(spec.arg, ConstantArgument):
+                arguments.append(spec.arg.value)
+            elif spec.kind is InputKind.USER_INPUT:
+                arguments.append(next(given).clone())
+            else:
+                value = state[spec.target]
+                arguments.append(value.clone() if spec.kind is InputKind.BUFFER else value)
         # Calling the module itself would be caught by another thread's tracing.
         results = program.graph_module.forward(*arguments)
-    specs = program.graph_signature.output_specs
-    return [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
+        specs = program.graph_signature.output_specs
+        return [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
+
+    return run
 
 
 def _stored(program: ExportedProgram) -> dict[Any, Any]:

@@ -13,10 +13,9 @@ import numpy as np
 from ethosc import ir
 from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS, each_axis
 from ethosc.graph.model import aten
-from ethosc.graph.qparams import QParams
 from ethosc.graph.traits import Trait
 from ethosc.ir import Conv, Node, Span
-from ethosc.lower.arithmetic import weigh
+from ethosc.lower.arithmetic import nearest_weights, weigh
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.value import Unsupported, Value
 
@@ -30,11 +29,11 @@ def channels_first(x: Value, shape: ir.Shape) -> Value:
     return x.move_axis(-1, 1).reshape(*shape)
 
 
-def _template(x: Any, weight: Any, bias: Any, groups: int, out: QParams) -> Conv:
+def _template(ctx: Context, x: Any, weight: Any, bias: Any, groups: int) -> Conv:
     """A convolution that lacks its spans. `weight` is (outputs, inputs of a group, *kernel)."""
     if not isinstance(x, Value) or isinstance(weight, Value) or isinstance(bias, Value):
         raise Unsupported("its weights are computed at run time")
-    levels, offsets, requant = weigh(x.quant, weight, bias, out)
+    levels, offsets, requant = weigh(x.quant, ctx.weights or nearest_weights(weight, bias), ctx.out)
     weights = np.moveaxis(levels, 1, -1)
     return Conv(Span(), Span(), weights, offsets, groups, x.quant.zero_point, requant)
 
@@ -77,7 +76,7 @@ def _convolve(x: Node, op: Conv, spans: Sequence[Span]) -> Node:
 
 @lowers(aten.linear.default, traits=Trait.WEIGHTED)
 def linear(ctx: Context, x: Value, weight: np.ndarray, bias: np.ndarray | None) -> Value:
-    op = _template(x, weight, bias, 1, ctx.out)
+    op = _template(ctx, x, weight, bias, 1)
     op = replace(op, weights=op.weights[:, None, None])
     return Value(op(ir.reshape(x.node, 1, 1, -1, x.shape[-1])), ctx.out).reshape(*ctx.shape)
 
@@ -88,7 +87,7 @@ def conv(
     dilation: Any, groups: int,
 ) -> Value:  # fmt: skip
     """Constant weights; any stride, dilation, groups, kernel size and padding."""
-    op, rank = _template(x, weight, bias, groups, ctx.out), len(weight.shape) - 2
+    op, rank = _template(ctx, x, weight, bias, groups), len(weight.shape) - 2
     geometry = (each_axis(value, rank) for value in (stride, dilation, padding, padding))
     spans = list(map(Span, weight.shape[2:], *geometry))
     result = _convolve(channels_last(x, rank).node, op, spans)
@@ -107,7 +106,7 @@ def transposed_conv(
     if isinstance(weight, np.ndarray):
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = by_group.reshape(-1, *by_group.shape[2:])
-    op, rank = _template(x, weight, bias, groups, ctx.out), len(weight.shape) - 2
+    op, rank = _template(ctx, x, weight, bias, groups), len(weight.shape) - 2
     source, sizes = channels_last(x, rank).node, ctx.shape[-rank:]
     strides, paddings, dilations = (each_axis(v, rank) for v in (stride, padding, dilation))
     steps = [math.ceil(size / s) for size, s in zip(sizes, strides, strict=True)]

@@ -15,7 +15,7 @@ from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT16, Span
-from ethosc.lower.arithmetic import multiply, total, weigh
+from ethosc.lower.arithmetic import multiply, nearest_weights, total, weigh
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.rules.convolution import channels_first, channels_last
 from ethosc.lower.value import Value
@@ -90,7 +90,7 @@ def avg_pool(ctx: Context, x: Value, kernel: Any, stride: Any, padding: Any, *re
         reach = y.quant.peak * y.quant.scale * rows.kernel * columns.kernel * weight
         out = ctx.out if is_last and uniform else QParams.covering(-reach, reach, INT16)
         ones = np.full((y.shape[3], rows.kernel, columns.kernel, 1), weight)
-        weights, bias, requant = weigh(y.quant, ones, None, out)
+        weights, bias, requant = weigh(y.quant, nearest_weights(ones), out)
         op = ir.Conv(rows, columns, weights, bias, y.shape[3], y.quant.zero_point, requant)
         return Value(op(y.node), out)
 

@@ -13,11 +13,11 @@ import torch
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
+from ethosc.graph.weights import Weights
 from ethosc.ir import INT8, INT16
 from ethosc.lower.arithmetic import add, convert, scaling, total
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.value import Unsupported, Value
-from ethosc.lower.weights import round_weights
 
 MAX_MATRIX = 1 << 22
 MAX_PERIOD = 32
@@ -147,7 +147,8 @@ def _periodic(band: Band, inputs: int) -> Band:
 
 def _apply(x: Value, axis: int, band: Band, out: QParams) -> Value:
     """x starts at the first input that the band reads."""
-    levels, steps = round_weights(band.taps)
+    rounded = Weights.nearest(band.taps)
+    levels, steps = rounded.levels, rounded.steps
     # Whatever the rounding did to single weights, a constant must come through unchanged.
     steps = band.taps.sum(1) / levels.sum(1)
     positions, count = band.positions - band.reach()[0], len(levels)

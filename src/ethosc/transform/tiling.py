@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ethosc import ir
 from ethosc.ir import Node
 from ethosc.transform.rewrite import rewired
+from ethosc.transform.rows import Rows, rows_read, strip
 
 # Strips may compute at most this many times the elements that the whole tensors have.
 MAX_RECOMPUTATION = 2.0
-Rows = tuple[int, int]
 
 
 def _bytes(node: Node) -> int:
@@ -33,42 +32,6 @@ def _is_local(node: Node) -> bool:
     if isinstance(op, ir.Concat):
         return op.axis != 1
     return isinstance(op, ir.Window | ir.Unary | ir.Binary | ir.Slice | ir.Take | ir.Resample)
-
-
-def _reads(node: Node, x: Node, rows: Rows) -> Rows:
-    op, (start, stop) = node.op, rows
-    if x.shape[1] == 1:
-        return 0, 1
-    if isinstance(op, ir.Window):
-        first = start * op.rows.stride - op.rows.before
-        last = min(first + op.rows.reach(stop - start), x.shape[1])
-        return min(max(first, 0), x.shape[1] - 1), max(last, 1)
-    if isinstance(op, ir.Slice):
-        return start + op.start[1], stop + op.start[1]
-    if isinstance(op, ir.Take) and op.axis == 1:
-        return int(op.indices[start:stop].min()), int(op.indices[start:stop].max()) + 1
-    if isinstance(op, ir.Resample) and op.axis == 1:
-        used = np.flatnonzero(op.matrix[start:stop].any(0))
-        return int(used[0]), int(used[-1]) + 1
-    return rows
-
-
-def _strip(node: Node, rows: Rows, inputs: list[Node]) -> Node:
-    """Those rows of the node, from just the rows that they read."""
-    op, (start, stop) = node.op, rows
-    first, last = _reads(node, node.inputs[0], rows)
-    if isinstance(op, ir.Window):
-        before = first - (start * op.rows.stride - op.rows.before)
-        after = op.rows.reach(stop - start) - before - (last - first)
-        op = op.with_span(1, replace(op.rows, before=before, after=after))
-    elif isinstance(op, ir.Slice):
-        op = ir.Slice(ir.resized(op.start, 1, 0), ir.resized(op.size, 1, stop - start))
-    elif isinstance(op, ir.Take) and op.axis == 1:
-        return ir.take(inputs[0], 1, op.indices[start:stop] - first)
-    elif isinstance(op, ir.Resample) and op.axis == 1:
-        out = op.out.select(range(start, stop))
-        op = replace(op, matrix=op.matrix[start:stop, first:last], out=out)
-    return op(*inputs)
 
 
 def _run_ending_at(graph: ir.Graph, end: Node) -> list[Node]:
@@ -90,7 +53,7 @@ def _needs(run: list[Node], rows: Rows) -> dict[Node, Rows]:
     needs = {run[0]: rows}
     for node in run:
         for x in node.inputs:
-            start, stop = _reads(node, x, needs[node])
+            start, stop = rows_read(node, x, needs[node])
             known = needs.get(x, (start, stop))
             needs[x] = min(start, known[0]), max(stop, known[1])
     return needs
@@ -103,10 +66,10 @@ def _in_strips(graph: ir.Graph, run: list[Node], strips: list[dict[Node, Rows]])
         for node in reversed(run):
             inputs = []
             for x in node.inputs:
-                start, stop = _reads(node, x, needs[node])
+                start, stop = rows_read(node, x, needs[node])
                 offset = needs[x][0] if x in made else 0
                 inputs.append(ir.narrow(made.get(x, x), 1, start - offset, stop - start))
-            made[node] = _strip(node, needs[node], inputs).attribute(node.origin)
+            made[node] = strip(node, needs[node], inputs).attribute(node.origin)
         parts.append(made[run[0]])
     new = {run[0]: ir.concat(parts, 1).attribute(run[0].origin)}
     for node in graph.nodes:

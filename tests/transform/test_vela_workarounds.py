@@ -1,27 +1,43 @@
-"""Models whose plainest TOSA Vela compiles wrongly. `check` runs the bytes in the simulator."""
+"""Graphs whose plainest TOSA Vela compiles wrongly, run as bytes in the simulator.
+
+test_each_workaround.py shows that each workaround is needed. These go through every pass.
+"""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fuzz_graphs import assert_same, run_bytes
+from fuzz_graphs import assert_same
+from random_graphs import graph_of
 from torch import nn
-from witness import U85, Fn, check, samples_for, vela_for
+from witness import U55, U85, Fn, check, samples_for, vela_for
 
-from ethosc import ir
+from ethosc import ir, sim
 from ethosc.backend.schedule import Schedule
-from ethosc.ir import INT8, INT16, INT32, Requant
-from ethosc.target import resolve
-from ethosc.transform.legalize import legalize
-from ethosc.transform.vela.workarounds import work_around
+from ethosc.ir import INT8, INT16, INT32, Requant, Span
+from ethosc.transform.legalize import NoForm, legalize
+
+SMALL = Schedule(optimise="Size")
 
 
-def assert_exact(inputs, *outputs, target="ethos-u55-128"):
-    graph, system = ir.Graph(tuple(inputs), outputs), resolve(target)
-    random = np.random.default_rng(0)
-    feed = [random.integers(-128, 128, node.shape, np.int8) for node in inputs]
-    legal, vela = legalize(graph, system.limits).graph, vela_for(target)
-    assert_same(run_bytes(legal, feed, vela, Schedule()), graph.evaluate(feed))
+def feed_for(graph):
+    """Indices, the only inputs of int32 here, are valid for eight rows."""
+    random, ranges = (
+        np.random.default_rng(0),
+        {INT8: (-128, 128), INT16: (-9000, 9000), INT32: (0, 8)},
+    )
+    return [random.integers(*ranges[x.dtype], x.shape, x.dtype.numpy) for x in graph.inputs]
+
+
+def assert_exact(inputs, *outputs, target=U55, schedule=None):
+    """Through every pass. Returns the compiled graph."""
+    graph, vela = ir.Graph(tuple(inputs), outputs), vela_for(target)
+    compiled, feed = (
+        vela.compile(legalize(graph, vela.target.limits).graph, schedule),
+        feed_for(graph),
+    )
+    assert_same(sim.Simulator(compiled.payload).run(feed), graph.evaluate(feed))
+    return compiled
 
 
 def test_padding_with_a_level_that_is_not_the_zero_point():
@@ -178,16 +194,53 @@ def test_a_cast_to_int16_before_a_convolution_on_the_u85():
     assert_exact([x], conv(ir.Rescale(0, Requant.unit(INT16))(x)), target=U85)
 
 
+def convolved(x, span):
+    weights = np.random.default_rng(0).integers(-9, 9, (8, span.kernel, 1, x.shape[3]), np.int8)
+    return ir.Conv(span, Span(), weights, np.zeros(8, int), 1, 3, Requant.of(0.01, 0, INT8))(x)
+
+
 @pytest.mark.parametrize("rows", [1, 8])
-def test_a_slice_from_a_later_row_inside_a_cascade(rows):
-    x = ir.Input((1, 20, 19, 8), INT8)()
-    scale, one = ir.Mul((0, 0), Requant.of(0.9, 3, INT8)), ir.scalar(1, x)
-    whole = scale(ir.Copy()(x), one)
-    graphs = [ir.Graph((x,), (scale(ir.narrow(whole, 1, row, rows), one),)) for row in range(8)]
-    graphs = [work_around(graph, resolve().limits) for graph in graphs]
-    feed = [np.random.default_rng(0).integers(-128, 128, x.shape, np.int8)]
-    small, vela = Schedule(optimise="Size"), vela_for("ethos-u55-128")
-    for graph in graphs:
-        assert_same(run_bytes(graph, feed, vela, small), graph.evaluate(feed))
-    flags = [vela.compile(graph, small).schedule.flags for graph in graphs[:2]]
-    assert flags == [small.flags, (*small.flags, "--disable-cascading")]
+@pytest.mark.parametrize("first", [1, 2, 7, 12])
+def test_a_slice_from_a_later_row_moves_before_a_cascade(first, rows):
+    x, y = ir.Input((1, 39, 19, 8), INT8)(), ir.Input((1, 1, 19, 8), INT8)()
+    whole = ir.Maximum()(convolved(convolved(x, Span(3, 1, 1, 1, 1)), Span(3, 2, 1, 1, 1)), y)
+    result = convolved(ir.narrow(whole, 1, first, rows), Span(3, 1, 1, 1, 1))
+    compiled = assert_exact([x, y], result, schedule=SMALL)
+    assert compiled.schedule == SMALL
+    slices = [node for node in compiled.graph.nodes if node.match(ir.Slice)]
+    assert [node.inputs for node in slices] == [compiled.graph.inputs[:1]]
+
+
+def test_a_slice_moves_through_a_very_long_run():
+    x = y = ir.Input((1, 6, 4, 16), INT8)()
+    for index in range(300):
+        y = ir.Mul((0, 0), Requant.of(1.01 if index % 2 else 0.99, 0, INT8))(y, ir.scalar(1, y))
+    assert assert_exact([x], ir.narrow(y, 1, 2, 3), schedule=SMALL).schedule == SMALL
+
+
+def test_a_product_that_vela_would_round_twice_has_no_form():
+    x = ir.Input((1, 1, 4, 16), INT32)()
+    square = ir.Mul((0, 0), Requant((2**30,), (62,), 0, INT32))(x, x)
+    with pytest.raises(NoForm, match="cannot do this Mul"):
+        legalize(graph_of([square]), vela_for(U85).target.limits)
+
+
+@pytest.mark.parametrize(
+    ("shape", "other", "poolings"),
+    [
+        ((1, 6, 9, 32), (1, 6, 9, 32), 0),
+        ((1, 8, 8, 32), (1, 1, 1, 32), 0),
+        ((1, 1, 1, 64), (1, 1, 1, 64), 0),
+        ((1, 1, 1, 37), (1, 1, 1, 37), 1),
+        ((1, 1, 1, 5), (1, 1, 1, 5), 1),
+    ],
+)
+def test_only_the_chain_with_two_tables_is_broken(shape, other, poolings):
+    x, y = ir.Input(shape, INT16)(), ir.Input(other, INT16)()
+    first, second = (ir.Table(np.arange(513, dtype=np.int16) * gain) for gain in (50, -31))
+    multiply = ir.Mul((0, 0), Requant.of(2.0**-14, 0, INT16))
+    start = multiply(multiply(x, ir.scalar(9001, x)), ir.scalar(20011, x))
+    compiled = assert_exact([x, y], second(multiply(first(start), y)), target=U85)
+    lines = sim.listing(compiled.payload)
+    assert sum("pool" in line for line in lines) == poolings
+    assert any("chain0" in line for line in lines)

@@ -26,6 +26,10 @@ class Limits:
     """Of the multiplier that follows a convolution of int16."""
     scales_every_result: bool = False
     """A maximum or a copy ends in a scale too, so Vela fuses a RESCALE into those."""
+    scales_any_operand: bool = False
+    """Not only a sum scales its operands, so Vela fuses a RESCALE into most elementwise ops."""
+    wide_tensors: bool = False
+    """Sums of 48 bits can be stored, so Vela may leave out the RESCALE that narrows them."""
     chains: bool = False
     """Elementwise operations can take a result without its passing through memory."""
     transpose: bool = False
@@ -48,6 +52,8 @@ LIMITS = {
     "u85": Limits(
         int16_multiplier_bits=15,
         scales_every_result=True,
+        scales_any_operand=True,
+        wide_tensors=True,
         chains=True,
         transpose=True,
         gather=True,

@@ -14,6 +14,7 @@ from ethosc.transform.forms import is_legal
 from ethosc.transform.repeats import join_repeats
 from ethosc.transform.reshapes import move_reshapes
 from ethosc.transform.selection import Choose, NoForm, first_form, select_forms
+from ethosc.transform.vela.cascades import push_slices
 from ethosc.transform.vela.workarounds import WORKAROUNDS, Workaround, work_around
 
 __all__ = ["Choose", "Legalized", "NoForm", "first_form", "legalize", "run_passes"]
@@ -39,6 +40,7 @@ def legalize(
         "join repeats": partial(join_repeats, limits=limits),
         "select forms": partial(select_forms, limits=limits, choose=choose),
         "move reshapes": move_reshapes,
+        "push slices": push_slices,
         "trim edges": trim_edges,
         "stage constants": stage_constants,
         "copy elementwise": copy_elementwise,

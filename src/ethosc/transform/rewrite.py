@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from ethosc.ir import Graph, InvalidGraph, Node, Op, require
+from ethosc.ir import Graph, InvalidGraph, Node, Op, Reshape, require, reshape
 
 Uses = Callable[[Node], int]
 Rule = TypeVar("Rule", bound=Callable[..., Node | None])
@@ -28,6 +28,9 @@ def mapped(
     new: dict[Node, Node] = {}
     for old in graph.nodes:
         new[old] = rewired(old, new)
+        # The rules look past only one reshape.
+        if old.match(Reshape) and new[old].inputs[0].match(Reshape):
+            new[old] = reshape(new[old].inputs[0], *old.shape).attribute(old.origin)
         if only is None or old in only:
             new[old] = replacement(new[old]).attribute(old.origin)
     return Graph(graph.inputs, tuple(new[node] for node in graph.outputs))

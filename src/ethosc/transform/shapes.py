@@ -36,6 +36,11 @@ def grid(pixels: int) -> tuple[int, int]:
     return rows, pixels // rows
 
 
+def four_axes(shape: Shape) -> Shape:
+    """With leading ones, as Vela has it."""
+    return (1,) * (4 - len(shape)) + shape
+
+
 def merge_runs(shape: Shape, keys: Sequence[Key]) -> list[tuple[int, Key]]:
     """Merges neighbouring axes that have the same key, and drops axes of size 1."""
     axes = [(size, key) for size, key in zip(shape, keys, strict=True) if size > 1]

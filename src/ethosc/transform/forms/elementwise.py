@@ -13,7 +13,7 @@ from ethosc.ir import INT8, INT16, INT32, Node, Requant, Shape
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.shapes import divisors, grid, merge_runs, regroup
-from ethosc.transform.vela.restrictions import broadcasts_both_operands
+from ethosc.transform.vela.restrictions import broadcasts_both_operands, rounds_product_twice
 
 
 def _is_wide_table(node: Node) -> bool:
@@ -44,7 +44,9 @@ def _well_shaped(node: Node, limits: Limits) -> bool:
 
 @legal(ir.Unary, ir.Binary)
 def elementwise_is_legal(node: Node, limits: Limits) -> bool:
-    return not _is_wide_table(node) and not broadcasts_both_operands(node)
+    return not (
+        _is_wide_table(node) or broadcasts_both_operands(node) or rounds_product_twice(node)
+    )
 
 
 @native(ir.Unary, ir.Binary)

@@ -14,13 +14,12 @@ from ethosc import ir
 from ethosc.ir import INT16, Node, Shape
 from ethosc.target import Limits
 from ethosc.transform.rewrite import Uses
-from ethosc.transform.shapes import divisors, regroup
+from ethosc.transform.shapes import divisors, four_axes, regroup
+from ethosc.transform.vela.common import FUSED, may_share_shape
 
 MAX_CHAIN = 4
 
 _ELEMENTWISE = (ir.Binary, ir.Copy, ir.LeadingZeros)
-_FUSED = (ir.Reshape, ir.Rescale, ir.Clamp, ir.Table)
-"""Vela may make these part of the operation before or after them."""
 
 
 def shares_table_ram(table: Node[ir.Table], uses: Uses) -> bool:
@@ -45,7 +44,7 @@ def break_chain(table: Node[ir.Table], uses: Uses) -> Node | None:
 
 def _after_pooling(table: Node[ir.Table]) -> Node:
     """A pooling starts a new chain, and one of a single element changes nothing."""
-    pixels = ir.reshape(table.inputs[0], -1, *_four_axes(table.shape)[-3:])
+    pixels = ir.reshape(table.inputs[0], -1, *four_axes(table.shape)[-3:])
     return ir.reshape(table.op(ir.MaxPool(ir.Span(), ir.Span())(pixels)), *table.shape)
 
 
@@ -74,7 +73,7 @@ def _fused_run(x: Node, reader: Node, uses: Uses) -> list[Node]:
     run: list[Node] = []
     while uses(x) <= reader.inputs.count(x):
         run.append(x)
-        if not isinstance(x.op, _FUSED):
+        if not isinstance(x.op, FUSED):
             return run
         x, reader = x.inputs[0], x
     return run
@@ -85,19 +84,15 @@ def _earlier_tables(operation: Node, uses: Uses, links: int) -> Iterator[Node[ir
         return
     for x in operation.inputs:
         run = _fused_run(x, operation, uses)
-        shapes = {_four_axes(y.shape) for y in run if not y.match(ir.Reshape)}
-        if _four_axes(operation.shape) in shapes:
+        shapes = (y.shape for y in run if not y.match(ir.Reshape))
+        if any(may_share_shape(shape, operation.shape) for shape in shapes):
             yield from (y for y in run if y.match(ir.Table))
             yield from _earlier_tables(run[-1], uses, links - 1)
 
 
-def _four_axes(shape: Shape) -> Shape:
-    return (1,) * (4 - len(shape)) + shape
-
-
 def _other_shapes(shape: Shape) -> Iterator[Shape]:
     """Those that keep the channels together come first, since they fill the NPU's lanes as well."""
-    if len(shape) > 4 or (shape := _four_axes(shape))[0] > 1:
+    if len(shape) > 4 or (shape := four_axes(shape))[0] > 1:
         return
     _, rows, columns, channels = shape
     options = [(columns, rows, channels), (1, rows * columns, channels)]

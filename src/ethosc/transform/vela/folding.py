@@ -7,7 +7,7 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import Node
 from ethosc.transform.rewrite import Uses
-from ethosc.transform.vela.operands import with_copies
+from ethosc.transform.vela.common import with_copies
 from ethosc.transform.vela.rescales import rescales_operands_apart, rescales_result_apart
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ethosc import ir
 from ethosc.ir import INT8, INT16, INT32, Node
 from ethosc.transform.rewrite import Uses
-from ethosc.transform.vela.operands import reading, with_copies
+from ethosc.transform.vela.common import may_share_shape, reading, with_copies
 
 
 def rescales_operands_apart(x: Node) -> bool:
@@ -72,11 +72,7 @@ def cast_as_product(node: Node[ir.Rescale], uses: Uses) -> Node | None:
 def keep_long_multiplier(node: Node[ir.Rescale], uses: Uses) -> Node | None:
     """Vela fuses a rescale into an unscaled convolution of int16, and keeps only the low 15 bits
     of its multiplier. The copy is chained to the convolution, and takes the rescale instead."""
-
-    def truncates(x: Node) -> bool:
-        return isinstance(x.op, ir.Conv) and x.inputs[0].dtype is INT16 and x.op.out.is_unit
-
-    return None if node.op.out.is_unit else with_copies(node, truncates)
+    return None if node.op.out.is_unit else with_copies(node, _is_unscaled_int48)
 
 
 def widen_as_product(node: Node[ir.Rescale], uses: Uses) -> Node | None:
@@ -89,3 +85,43 @@ def widen_as_product(node: Node[ir.Rescale], uses: Uses) -> Node | None:
     if node.dtype.bits > x.dtype.bits and unscaled and not op.zero_point and not op.out.is_unit:
         return ir.Mul((0, 0), op.out)(x, ir.scalar(1, x))
     return None
+
+
+def keep_operands_narrow(node: Node, uses: Uses) -> Node | None:
+    """Vela passes the 48-bit sums of two unscaled convolutions straight to an elementwise op,
+    which takes 32 bits at most. Often it crashes first."""
+    sources = [ir.past_reshape(x) for x in node.inputs]
+    if not all(map(_is_unscaled_int48, sources)):
+        return None
+    return with_copies(node, lambda x: x is sources[0])
+
+
+def rescale_in_final_shape(node: Node, uses: Uses) -> Node | None:
+    """f(reshape(rescale(reshape(x)))) -> f(rescale(x)), if f has x's shape.
+
+    Vela fuses the rescale into f. It then allocates x for the shape in between, but writes it in
+    bricks of its own shape, which may take more room.
+    """
+
+    def direct(x: Node) -> Node:
+        steps, source = [], x
+        while (
+            rescale := ir.past_reshape(source).match(ir.Rescale)
+        ) and not rescale.op.out.per_channel:
+            steps.append(rescale)
+            source = rescale.inputs[0]
+        source = ir.past_reshape(source)
+        if all(step.shape == x.shape for step in steps) or not may_share_shape(
+            source.shape, x.shape
+        ):
+            return x
+        result = ir.reshape(source, *x.shape)
+        for step in reversed(steps):
+            result = step.op(result).attribute(step.origin)
+        return result
+
+    return reading(node, direct)
+
+
+def _is_unscaled_int48(x: Node) -> bool:
+    return isinstance(x.op, ir.Conv) and x.inputs[0].dtype is INT16 and x.op.out.is_unit

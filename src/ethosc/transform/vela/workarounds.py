@@ -10,7 +10,7 @@ from typing import Any
 from ethosc import ir
 from ethosc.target import Limits
 from ethosc.transform.rewrite import Rules
-from ethosc.transform.vela import cascades, chains, constants, folding, rescales
+from ethosc.transform.vela import cascades, chains, constants, folding, gathers, rescales
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Workaround:
 
 WORKAROUNDS = (
     Workaround(folding.keep_outputs),
+    Workaround(gathers.wait_before_gather),
+    Workaround(gathers.wait_after_gather),
     # One rule may bring about what another avoids, so these run together until none applies.
     Workaround(rescales.widen_as_product, (ir.Rescale,), lambda limits: limits.scales_every_result),
     Workaround(folding.copy_slices, (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Upscale, ir.Gather)),
@@ -41,6 +43,12 @@ WORKAROUNDS = (
         rescales.keep_long_multiplier,
         (ir.Rescale,),
         lambda limits: limits.int16_multiplier_bits < 31,
+    ),
+    Workaround(rescales.keep_operands_narrow, (ir.Binary,), lambda limits: limits.wide_tensors),
+    Workaround(
+        rescales.rescale_in_final_shape,
+        (ir.Binary, ir.Copy),
+        lambda limits: limits.scales_any_operand,
     ),
     Workaround(chains.break_chain, (ir.Table,), lambda limits: limits.chains),
     # These only change how a node is spelled, which the rules above would not recognize.

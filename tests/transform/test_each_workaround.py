@@ -1,0 +1,216 @@
+"""For each workaround, a legal graph that Vela gets right with it and wrong without it.
+
+If one is right without it after an upgrade of Vela, that workaround may be obsolete.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from fuzz_graphs import check_bytes
+from random_graphs import graph_of
+from witness import U55, U85, vela_for
+
+from ethosc import ir
+from ethosc.backend.schedule import Schedule
+from ethosc.errors import SimulationError, VelaError
+from ethosc.ir import INT8, INT16, INT32, Requant, Span
+from ethosc.transform.simplify import simplify
+from ethosc.transform.vela.workarounds import WORKAROUNDS, work_around
+
+WRONG_RESULT = AssertionError, "not equal"
+RACE = SimulationError, "no wait between them"
+CRASH = VelaError, "crashed"
+BAD_ACCESS = SimulationError, "outside that region|holds no written value"
+LOST_OUTPUT = VelaError, "describes the outputs"
+WIDE_OPERAND = (SimulationError, VelaError), "OFM_PRECISION .* is not modelled|crashed"
+SMALL = Schedule(optimise="Size")
+CASES = {}
+
+
+@dataclass
+class Case:
+    outputs: list
+    target: str = U55
+    symptom: tuple = WRONG_RESULT
+    schedule: Schedule = field(default_factory=Schedule)
+
+    def run(self, rewrite):
+        """Indices, the only inputs of int32 here, are valid for eight rows."""
+        graph, vela, random = (
+            graph_of(self.outputs),
+            vela_for(self.target),
+            np.random.default_rng(0),
+        )
+        ranges = {INT8: (-128, 128), INT16: (-9000, 9000), INT32: (0, 8)}
+        feed = [random.integers(*ranges[x.dtype], x.shape, x.dtype.numpy) for x in graph.inputs]
+        rewritten = rewrite(graph, vela.target.limits)
+        for ours, theirs in zip(rewritten.evaluate(feed), graph.evaluate(feed), strict=True):
+            np.testing.assert_equal(ours.tolist(), theirs.tolist(), "the rewrite is not exact")
+        check_bytes(rewritten, feed, vela, self.schedule)
+
+
+def case(build):
+    """The function has the name of the workaround."""
+    CASES[build.__name__] = build
+    return build
+
+
+def tensor(*shape, dtype=INT8):
+    return ir.Input(shape, dtype)()
+
+
+def rescale(x, scale, dtype=INT8):
+    return ir.Rescale(0, Requant.of(scale, 0, dtype))(x)
+
+
+def times_one(x, scale):
+    return ir.Mul((0, 0), Requant.of(scale, 0, x.dtype))(x, ir.scalar(1, x))
+
+
+def summed(x, scale, dtype, bias=0, zero_point=0, span=Span()):  # noqa: B008
+    weights = np.ones((8, span.kernel, span.kernel, x.shape[3]), np.int8)
+    out = Requant.of(scale, 0, dtype, ir.conv_multiplier_bits(x.dtype))
+    return ir.Conv(span, span, weights, np.full(8, bias), 1, zero_point, out)(x)
+
+
+def product(a, b):
+    return ir.MatMul((0, 0), 0, Requant.of(0.002, 0, INT8))(a, b)
+
+
+@case
+def keep_outputs():
+    keys = ir.Clamp(0, 100)(tensor(1, 1, 4, 16))
+    return Case([keys, product(tensor(1, 5, 16), ir.reshape(keys, 1, 4, 16))], symptom=LOST_OUTPUT)
+
+
+@case
+def wait_before_gather():
+    """A cascade writes the rows in stripes, and the last ones are still under way."""
+    wide = ir.Conv.pointwise(np.ones((64, 2)), 0, Requant.of(0.5, 0, INT8))(tensor(1, 8, 8, 2))
+    rows = ir.reshape(summed(wide, 0.01, INT8), 8, 64)
+    return Case([ir.Gather()(rows, tensor(1, dtype=INT32))], U85, RACE, SMALL)
+
+
+@case
+def wait_after_gather():
+    x = tensor(1, 1, 8, 19)
+    later = times_one(ir.concat([x] * 3, 2), 0.7)
+    return Case([later, ir.Gather()(ir.reshape(x, 8, 19), tensor(200, dtype=INT32))], U85, RACE)
+
+
+@case
+def widen_as_product():
+    pooled = ir.MaxPool(Span(2), Span(2))(tensor(1, 4, 4, 16))
+    return Case([rescale(pooled, 100, INT16)], U85)
+
+
+@case
+def copy_slices():
+    return Case(
+        [product(ir.narrow(tensor(1, 8, 24), 2, 8, 8), tensor(1, 8, 8))], symptom=BAD_ACCESS
+    )
+
+
+@case
+def copy_before_rescale():
+    return Case([rescale(ir.narrow(tensor(1, 1, 4, 10), 2, 1, 1), 9, INT32)], symptom=BAD_ACCESS)
+
+
+@case
+def copy_joined():
+    parts = [tensor(1, 8, 2, 2, dtype=INT32), rescale(tensor(1, 8, 2, 16), 3, INT32)]
+    return Case([ir.concat(parts, 3)], symptom=BAD_ACCESS)
+
+
+@case
+def keep_saturation():
+    return Case([rescale(summed(tensor(1, 4, 4, 16), 1, INT8), 0.3)])
+
+
+@case
+def separate_shared_rescale():
+    shared = ir.reshape(rescale(tensor(1, 1, 1, 48), 128, INT16), 1, 1, 2, 24)
+    multiply = ir.Mul((0, 0), Requant.of(2.0**-14, 0, INT16))
+    products = [multiply(shared, tensor(1, 1, 2, 24, dtype=INT16)) for _ in range(2)]
+    return Case(products, symptom=(SimulationError, "holds only padding"))
+
+
+@case
+def keep_operand_scales():
+    terms = (rescale(tensor(1, 2, 3, 19), gain, INT32) for gain in (3, 700))
+    return Case([rescale(ir.Add((1, 1), (0, 0), Requant.unit(INT32))(*terms), 0.001)])
+
+
+@case
+def cast_as_product():
+    return Case([summed(rescale(tensor(1, 4, 4, 8), 1, INT16), 0.5, INT16, bias=5)], U85, CRASH)
+
+
+@case
+def unfuse_table():
+    table = ir.Table(np.arange(256).astype(np.int8))
+    return Case([table(ir.transpose(tensor(1, 3, 8, 19), 0, 1, 3, 2))], "ethos-u55-32", BAD_ACCESS)
+
+
+@case
+def keep_long_multiplier():
+    return Case([rescale(summed(tensor(1, 4, 4, 16, dtype=INT16), 1, INT32), 0.0013)], U85)
+
+
+@case
+def keep_operands_narrow():
+    sums = (summed(tensor(1, 1, 11, 3, dtype=INT16), 1, INT16, bias) for bias in (0, 7))
+    return Case([ir.Add((1, 1), (0, 0), Requant.of(0.5, 0, INT16))(*sums)], U85, WIDE_OPERAND)
+
+
+@case
+def rescale_in_final_shape():
+    x = tensor(1, 4, 5, 20)
+    scaled = ir.reshape(rescale(ir.reshape(x, 1, 1, 25, 16), 0.7), *x.shape)
+    return Case([ir.Minimum()(scaled, tensor(*x.shape)), ir.Clamp(0, 50)(x)], U85)
+
+
+@case
+def break_chain():
+    first, second = (ir.Table(np.arange(513, dtype=np.int16) * gain) for gain in (50, -31))
+    x = first(times_one(tensor(1, 2, 3, 32, dtype=INT16), 0.9))
+    return Case([second(times_one(x, 0.7))], U85)
+
+
+@case
+def keep_sliced_whole():
+    whole = times_one(ir.Copy()(tensor(1, 20, 19, 8)), 0.9)
+    return Case([times_one(ir.narrow(whole, 1, 1, 8), 0.9)], schedule=SMALL)
+
+
+@case
+def pad_zeros_by_concat():
+    padded = ir.Pad(((0, 0), (1, 1), (1, 1), (0, 0)), 0)(tensor(1, 6, 6, 16))
+    return Case([summed(padded, 0.005, INT8, zero_point=-100, span=Span(3))])
+
+
+@case
+def distinguish_weights():
+    x = tensor(1, 4, 4, 16)
+    return Case([summed(x, 0.05, INT8, bias) for bias in (0, 300, -500)])
+
+
+@pytest.mark.parametrize("workaround", WORKAROUNDS, ids=lambda each: each.name)
+def test_it_is_enough_and_it_is_needed(workaround):
+    example = CASES[workaround.name]()
+    example.run(work_around)
+    others = [each for each in WORKAROUNDS if each is not workaround]
+    with pytest.raises(example.symptom[0], match=example.symptom[1]):
+        example.run(lambda graph, limits: work_around(graph, limits, others))
+
+
+def test_rescale_each_part():
+    """This one is a rule of the simplifier."""
+    a, b, c = (tensor(1, 4, 4, 16) for _ in range(3))
+    example = Case(
+        [ir.concat([rescale(ir.concat([a, b], 3), 1.1), c][::-1], 3)], symptom=BAD_ACCESS
+    )
+    example.run(lambda graph, limits: work_around(simplify(graph), limits))
+    with pytest.raises(example.symptom[0], match=example.symptom[1]):
+        example.run(work_around)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ethosc import ir
 from ethosc.backend import tosa
 
-Tables = dict[str, tuple[list[str], list[list[str]]]]
+DebugTables = dict[str, tuple[list[str], list[list[str]]]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Profile:
     steps: tuple[Step, ...]
 
     @classmethod
-    def read(cls, tables: Tables, graph: ir.Graph) -> Profile:
+    def read(cls, tables: DebugTables, graph: ir.Graph) -> Profile:
         def rows(name: str) -> list[dict[str, str]]:
             header, data = tables.get(name, ([], []))
             return [dict(zip(header, row, strict=False)) for row in data]

@@ -9,22 +9,22 @@ import numpy as np
 import tosa_serializer as ts
 
 from ethosc import ir
-from ethosc.backend.tosa_writer import INT48, Tensor, Writer, tosa_type
+from ethosc.backend.tosa_writer import INT48, TosaTensor, Writer, tosa_type
 from ethosc.ir import INT8, INT16, INT32, Node, Requant
 
-Emitter = TypeVar("Emitter", bound=Callable[..., Tensor])
-_EMITTERS: dict[type, Callable[..., Tensor]] = {}
+Emitter = TypeVar("Emitter", bound=Callable[..., TosaTensor])
+_EMITTERS: dict[type, Callable[..., TosaTensor]] = {}
 _NAN_MODE = ts.NanPropagationMode.PROPAGATE
 
 
 def emit(graph: ir.Graph) -> bytes:
     writer = Writer()
-    tensors: dict[Node, Tensor] = {}
+    tensors: dict[Node, TosaTensor] = {}
     for index, node in enumerate(graph.nodes):
         writer.prefix = f"n{index}"
         tensors[node] = _EMITTERS[type(node.op)](writer, node, *(tensors[x] for x in node.inputs))
     inputs = [tensors[node] for node in graph.inputs]
-    outputs: list[Tensor] = []
+    outputs: list[TosaTensor] = []
     for node in graph.outputs:
         tensor = tensors[node]
         # Vela wants every output to be the result of an operation of its own.
@@ -49,54 +49,54 @@ def emits(*kinds: type) -> Callable[[Emitter], Emitter]:
 
 
 @emits(ir.Input)
-def _input(w: Writer, node: Node[ir.Input]) -> Tensor:
+def _input(w: Writer, node: Node[ir.Input]) -> TosaTensor:
     return w.tensor(node.shape, node.dtype)
 
 
 @emits(ir.Const)
-def _const(w: Writer, node: Node[ir.Const]) -> Tensor:
+def _const(w: Writer, node: Node[ir.Const]) -> TosaTensor:
     return w.const(node.op.value)
 
 
 @emits(ir.Reshape)
-def _reshape(w: Writer, node: Node[ir.Reshape], x: Tensor) -> Tensor:
+def _reshape(w: Writer, node: Node[ir.Reshape], x: TosaTensor) -> TosaTensor:
     return w.reshape(x, node.shape)
 
 
 @emits(ir.Transpose)
-def _transpose(w: Writer, node: Node[ir.Transpose], x: Tensor) -> Tensor:
+def _transpose(w: Writer, node: Node[ir.Transpose], x: TosaTensor) -> TosaTensor:
     return w.op("TRANSPOSE", [x], node.shape, node.dtype, list(node.op.perm))
 
 
 @emits(ir.Slice)
-def _slice(w: Writer, node: Node[ir.Slice], x: Tensor) -> Tensor:
+def _slice(w: Writer, node: Node[ir.Slice], x: TosaTensor) -> TosaTensor:
     return w.op("SLICE", [x, w.shape(node.op.start), w.shape(node.shape)], node.shape, node.dtype)
 
 
 @emits(ir.Concat)
-def _concat(w: Writer, node: Node[ir.Concat], *parts: Tensor) -> Tensor:
+def _concat(w: Writer, node: Node[ir.Concat], *parts: TosaTensor) -> TosaTensor:
     return w.op("CONCAT", parts, node.shape, node.dtype, node.op.axis)
 
 
 @emits(ir.Pad)
-def _pad(w: Writer, node: Node[ir.Pad], x: Tensor) -> Tensor:
+def _pad(w: Writer, node: Node[ir.Pad], x: TosaTensor) -> TosaTensor:
     widths = w.shape([width for pair in node.op.widths for width in pair])
     return w.op("PAD", [x, widths, w.number(node.op.value, node.dtype)], node.shape, node.dtype)
 
 
 @emits(ir.Materialize)
-def _materialize(w: Writer, node: Node[ir.Materialize], x: Tensor) -> Tensor:
+def _materialize(w: Writer, node: Node[ir.Materialize], x: TosaTensor) -> TosaTensor:
     """TOSA cannot say this. The schedule does."""
     return x
 
 
 @emits(ir.Reverse)
-def _reverse(w: Writer, node: Node[ir.Reverse], x: Tensor) -> Tensor:
+def _reverse(w: Writer, node: Node[ir.Reverse], x: TosaTensor) -> TosaTensor:
     return w.op("REVERSE", [x], node.shape, node.dtype, node.op.axis)
 
 
 @emits(ir.Repeat, ir.Interpolate)
-def _upscale(w: Writer, node: Node[ir.Upscale], x: Tensor) -> Tensor:
+def _upscale(w: Writer, node: Node[ir.Upscale], x: TosaTensor) -> TosaTensor:
     rows, columns = node.op.rows, node.op.columns
     scale, edge = [2 * rows, 2, 2 * columns, 2], [rows - 1, columns - 1]
     inputs = [x, w.shape(scale), w.shape([-n for n in edge]), w.shape(edge)]
@@ -107,24 +107,24 @@ def _upscale(w: Writer, node: Node[ir.Upscale], x: Tensor) -> Tensor:
 
 
 @emits(ir.Gather)
-def _gather(w: Writer, node: Node[ir.Gather], rows: Tensor, indices: Tensor) -> Tensor:
+def _gather(w: Writer, node: Node[ir.Gather], rows: TosaTensor, indices: TosaTensor) -> TosaTensor:
     inputs = [w.reshape(x, (1, *x.shape)) for x in (rows, indices)]
     return w.reshape(w.op("GATHER", inputs, (1, *node.shape), node.dtype), node.shape)
 
 
 @emits(ir.Rescale)
-def _rescale(w: Writer, node: Node[ir.Rescale], x: Tensor) -> Tensor:
+def _rescale(w: Writer, node: Node[ir.Rescale], x: TosaTensor) -> TosaTensor:
     return w.rescale(x, node.op.zero_point, node.op.out)
 
 
 @emits(ir.Clamp)
-def _clamp(w: Writer, node: Node[ir.Clamp], x: Tensor) -> Tensor:
+def _clamp(w: Writer, node: Node[ir.Clamp], x: TosaTensor) -> TosaTensor:
     low, high = (list(node.dtype.numpy.type(n).tobytes()) for n in (node.op.low, node.op.high))
     return w.op("CLAMP", [x], node.shape, node.dtype, low, high, _NAN_MODE)
 
 
 @emits(ir.Table)
-def _table(w: Writer, node: Node[ir.Table], x: Tensor) -> Tensor:
+def _table(w: Writer, node: Node[ir.Table], x: TosaTensor) -> TosaTensor:
     inputs = [x, w.const(node.op.entries)]
     if x.dtype is INT8:
         return w.op("TABLE", inputs, node.shape, INT8)
@@ -132,24 +132,24 @@ def _table(w: Writer, node: Node[ir.Table], x: Tensor) -> Tensor:
 
 
 @emits(ir.LeadingZeros)
-def _leading_zeros(w: Writer, node: Node[ir.LeadingZeros], x: Tensor) -> Tensor:
+def _leading_zeros(w: Writer, node: Node[ir.LeadingZeros], x: TosaTensor) -> TosaTensor:
     return w.op("CLZ", [x], node.shape, INT32)
 
 
 @emits(ir.ShiftLeft)
-def _shift_left(w: Writer, node: Node[ir.ShiftLeft], a: Tensor, b: Tensor) -> Tensor:
+def _shift_left(w: Writer, node: Node[ir.ShiftLeft], a: TosaTensor, b: TosaTensor) -> TosaTensor:
     return w.op("LOGICAL_LEFT_SHIFT", [a, b], node.shape, INT32)
 
 
 @emits(ir.Add)
-def _add(w: Writer, node: Node[ir.Add], *operands: Tensor) -> Tensor:
+def _add(w: Writer, node: Node[ir.Add], *operands: TosaTensor) -> TosaTensor:
     op = node.op
     wide = list(map(w.widen, operands, op.zero_points, map(abs, op.gains)))
     return w.rescale(w.op("ADD" if op.gains[1] > 0 else "SUB", wide, node.shape, INT32), 0, op.out)
 
 
 @emits(ir.Mul)
-def _mul(w: Writer, node: Node[ir.Mul], *operands: Tensor) -> Tensor:
+def _mul(w: Writer, node: Node[ir.Mul], *operands: TosaTensor) -> TosaTensor:
     op = node.op
     if operands[0].dtype is INT32:
         return w.op("MUL", [*operands, w.number(op.out.shift[0] - 30, INT8)], node.shape, INT32)
@@ -158,14 +158,14 @@ def _mul(w: Writer, node: Node[ir.Mul], *operands: Tensor) -> Tensor:
 
 
 @emits(ir.Maximum, ir.Minimum)
-def _extreme(w: Writer, node: Node[Any], *operands: Tensor) -> Tensor:
+def _extreme(w: Writer, node: Node[Any], *operands: TosaTensor) -> TosaTensor:
     name = type(node.op).__name__.upper()
     result = w.op(name, list(map(w.widen, operands)), node.shape, INT32, _NAN_MODE)
     return w.rescale(result, 0, Requant.unit(node.dtype))
 
 
 @emits(ir.Copy)
-def _copy(w: Writer, node: Node[ir.Copy], x: Tensor) -> Tensor:
+def _copy(w: Writer, node: Node[ir.Copy], x: TosaTensor) -> TosaTensor:
     lowest = w.const(np.full((1,) * node.rank, node.dtype.min, node.dtype.numpy))
     result = w.op("MAXIMUM", [w.widen(x), w.widen(lowest)], node.shape, INT32, _NAN_MODE)
     return w.rescale(result, 0, Requant.unit(node.dtype))
@@ -177,7 +177,7 @@ def _geometry(op: ir.Window) -> tuple[list[int], list[int]]:
 
 
 @emits(ir.Conv)
-def _conv(w: Writer, node: Node[ir.Conv], x: Tensor) -> Tensor:
+def _conv(w: Writer, node: Node[ir.Conv], x: TosaTensor) -> TosaTensor:
     op = node.op
     name = "DEPTHWISE_CONV2D" if op.is_depthwise else "CONV2D"
     total = INT32 if x.dtype is INT8 else INT48
@@ -190,20 +190,20 @@ def _conv(w: Writer, node: Node[ir.Conv], x: Tensor) -> Tensor:
 
 
 @emits(ir.MaxPool)
-def _max_pool(w: Writer, node: Node[ir.MaxPool], x: Tensor) -> Tensor:
+def _max_pool(w: Writer, node: Node[ir.MaxPool], x: TosaTensor) -> TosaTensor:
     padding, stride = _geometry(node.op)
     kernel = [node.op.rows.kernel, node.op.columns.kernel]
     return w.op("MAX_POOL2D", [x], node.shape, node.dtype, kernel, stride, padding, _NAN_MODE)
 
 
 @emits(ir.SumChannels)
-def _sum(w: Writer, node: Node[ir.SumChannels], x: Tensor) -> Tensor:
+def _sum(w: Writer, node: Node[ir.SumChannels], x: TosaTensor) -> TosaTensor:
     total = w.op("REDUCE_SUM", [w.widen(x)], node.shape, INT32, 3)
     return w.rescale(total, 0, node.op.out)
 
 
 @emits(ir.MatMul)
-def _matmul(w: Writer, node: Node[ir.MatMul], a: Tensor, b: Tensor) -> Tensor:
+def _matmul(w: Writer, node: Node[ir.MatMul], a: TosaTensor, b: TosaTensor) -> TosaTensor:
     batch, columns, depth = b.shape
     b = w.op("TRANSPOSE", [b], (batch, depth, columns), INT8, [0, 2, 1])
     inputs = [a, b, *(w.number(zero_point, INT8) for zero_point in node.op.zero_points)]

@@ -15,7 +15,7 @@ INT48 = "int48"
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TosaTensor:
     name: str
     shape: Shape
     dtype: DType | str
@@ -31,7 +31,7 @@ class Writer:
     def __init__(self) -> None:
         self._file = ts.TosaSerializer("", targetMinor=0, targetDraft=False)
         self._block = self._file.currRegion.currBasicBlock
-        self._constants: dict[object, Tensor] = {}
+        self._constants: dict[object, TosaTensor] = {}
         self._count = 0
         self.prefix = "t"
 
@@ -39,46 +39,46 @@ class Writer:
         self._count += 1
         return f"{self.prefix}_{self._count}"
 
-    def tensor(self, shape: Shape, dtype: DType | str) -> Tensor:
-        tensor = Tensor(self._name(), shape, dtype)
+    def tensor(self, shape: Shape, dtype: DType | str) -> TosaTensor:
+        tensor = TosaTensor(self._name(), shape, dtype)
         self._block.addTensor(tensor.name, list(shape), tosa_type(dtype))
         return tensor
 
-    def const(self, value: np.ndarray, dtype: DType | str | None = None) -> Tensor:
+    def const(self, value: np.ndarray, dtype: DType | str | None = None) -> TosaTensor:
         """Equal constants are one tensor, so that Vela stores them once."""
         dtype = dtype or DType[value.dtype.name]
         key = dtype, value.shape, value.tobytes()
         if key not in self._constants:
-            tensor = self._constants[key] = Tensor(self._name(), value.shape, dtype)
+            tensor = self._constants[key] = TosaTensor(self._name(), value.shape, dtype)
             data = np.ascontiguousarray(value)
             self._file.addConst(list(value.shape), tosa_type(dtype), data, tensor.name)
         return self._constants[key]
 
-    def number(self, value: int, dtype: DType | str) -> Tensor:
+    def number(self, value: int, dtype: DType | str) -> TosaTensor:
         storage = dtype.numpy if isinstance(dtype, DType) else np.int64
         return self.const(np.array([value], storage), dtype)
 
-    def shape(self, values: Sequence[int]) -> Tensor:
+    def shape(self, values: Sequence[int]) -> TosaTensor:
         return self.const(np.array(values, np.int64), "shape")
 
     def op(
         self,
         name: str,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[TosaTensor],
         shape: Shape,
         dtype: DType | str,
         *attributes: object,
-    ) -> Tensor:
+    ) -> TosaTensor:
         kind, attribute = getattr(ts.Op, name), ts.TosaSerializerAttribute()
         attribute.setAttribute(kind, *attributes)
         result = self.tensor(shape, dtype)
         self._block.addOperator(kind, [x.name for x in inputs], [result.name], attribute)
         return result
 
-    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+    def reshape(self, x: TosaTensor, shape: Shape) -> TosaTensor:
         return x if x.shape == shape else self.op("RESHAPE", [x, self.shape(shape)], shape, x.dtype)
 
-    def rescale(self, x: Tensor, zero_point: int, out: Requant) -> Tensor:
+    def rescale(self, x: TosaTensor, zero_point: int, out: Requant) -> TosaTensor:
         if x.dtype is out.dtype and out.is_unit and zero_point == out.zero_point:
             return x
         narrow = x.dtype == INT48
@@ -93,11 +93,11 @@ class Writer:
         attributes = not narrow, mode, out.per_channel, False, False
         return self.op("RESCALE", inputs, x.shape, out.dtype, *attributes)
 
-    def widen(self, x: Tensor, zero_point: int = 0, gain: float = 1) -> Tensor:
+    def widen(self, x: TosaTensor, zero_point: int = 0, gain: float = 1) -> TosaTensor:
         """(x - zero_point) * gain as int32, in the form that Vela fuses into what reads it."""
         return self.rescale(x, zero_point, Requant.of(gain, 0, INT32))
 
-    def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytes:
+    def finish(self, inputs: Sequence[TosaTensor], outputs: Sequence[TosaTensor]) -> bytes:
         for tensor in inputs:
             self._block.addInput(tensor.name)
         for tensor in outputs:

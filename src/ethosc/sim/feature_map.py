@@ -13,7 +13,7 @@ from ethosc.errors import SimulationError
 from ethosc.sim.memory import Block, Memory, region_name
 from ethosc.sim.registers import Registers
 
-Shape = tuple[int, int, int]
+MapShape = tuple[int, int, int]
 Place = tuple[slice, slice, slice]
 
 MAX_ELEMENTS = 1 << 26
@@ -42,7 +42,7 @@ def zero_point(registers: Registers, name: str, dtype: np.dtype) -> int:
     return value
 
 
-def output_shape(registers: Registers) -> Shape:
+def output_shape(registers: Registers) -> MapShape:
     return (
         registers["OFM_HEIGHT_M1"] + 1,
         registers["OFM_WIDTH_M1"] + 1,
@@ -59,7 +59,7 @@ def require_modest(shape: tuple[int, ...]) -> None:
 
 @dataclass(slots=True)
 class FeatureMap:
-    shape: Shape
+    shape: MapShape
     dtype: np.dtype
     zero_point: int
     bricked: bool
@@ -67,7 +67,9 @@ class FeatureMap:
     """Each part of the map, with the memory that holds it."""
 
     @classmethod
-    def decode(cls, registers: Registers, name: str, shape: Shape, widest: int = 4) -> FeatureMap:
+    def decode(
+        cls, registers: Registers, name: str, shape: MapShape, widest: int = 4
+    ) -> FeatureMap:
         """`name` is the prefix of the map's registers: IFM, IFM2 or OFM.
 
         Elements of more than `widest` bytes are refused.
@@ -139,7 +141,7 @@ class Scalar:
         return str(self.value)
 
 
-def _tiles(registers: Registers, name: str, shape: Shape) -> Iterator[tuple[int, slice, slice]]:
+def _tiles(registers: Registers, name: str, shape: MapShape) -> Iterator[tuple[int, slice, slice]]:
     """The base address, rows and columns of each tile in use. Rolling buffers wrap by tiles."""
     height, width, _ = shape
     middle = min(width, registers[f"{name}_WIDTH0_M1"] + 1)

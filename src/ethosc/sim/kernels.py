@@ -11,7 +11,7 @@ import numpy as np
 from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import FeatureMap
 from ethosc.sim.memory import Memory
-from ethosc.sim.window import Window
+from ethosc.sim.window import SlidingWindow
 
 SUB_KERNEL = 8
 """The most rows or columns of input that one pass over a kernel spans."""
@@ -43,7 +43,7 @@ class Kernel:
         return cls(values, int(np.abs(values).sum(axis=(0, 1, 2), dtype=np.int64).max()))
 
     def convolve(
-        self, source: FeatureMap, window: Window, memory: Memory, *, depthwise: bool
+        self, source: FeatureMap, window: SlidingWindow, memory: Memory, *, depthwise: bool
     ) -> np.ndarray:
         # Floats reach BLAS, and are exact while every partial sum fits in the significand.
         dtype = np.float32 if self.gain * source.peak <= 1 << 24 else np.float64

@@ -29,7 +29,7 @@ def region_name(region: int) -> str:
     return _NAMES.get(region, f"region{region}")
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Consecutive bytes."""
 
     region: int
@@ -56,14 +56,14 @@ class Block(NamedTuple):
     strides: tuple[int, ...]
     dtype: np.dtype
 
-    def span(self) -> Span:
+    def span(self) -> ByteRange:
         low, high = self.address, self.address + self.dtype.itemsize
         for count, stride in zip(self.shape, self.strides, strict=True):
             if stride < 0:
                 low += (count - 1) * stride
             else:
                 high += (count - 1) * stride
-        return Span(self.region, low, high - low)
+        return ByteRange(self.region, low, high - low)
 
 
 class Memory:
@@ -87,7 +87,7 @@ class Memory:
             unwritten = self._view(self._unwritten, block)
             if np.count_nonzero(unwritten):
                 first = np.argwhere(unwritten)[0]
-                where = Span(block.region, block.address + int(first @ block.strides), 1)
+                where = ByteRange(block.region, block.address + int(first @ block.strides), 1)
                 raise SimulationError(f"it reads {where}, which holds no written value")
         return values
 
@@ -99,14 +99,14 @@ class Memory:
         self._view(self._data, block)[part] = values
         self._view(self._unwritten, block)[part] = 0
 
-    def read_bytes(self, span: Span) -> bytes:
+    def read_bytes(self, span: ByteRange) -> bytes:
         self._require_inside(span)
         return self.read(span.block()).tobytes()
 
-    def write_bytes(self, span: Span, data: bytes) -> None:
+    def write_bytes(self, span: ByteRange, data: bytes) -> None:
         self.write(span.block(), np.frombuffer(data, np.uint8))
 
-    def copy(self, source: Span, target: Span) -> None:
+    def copy(self, source: ByteRange, target: ByteRange) -> None:
         """Unwritten bytes may be copied, since DMA lengths are rounded up. They stay unwritten."""
         self._require_inside(source)
         self._require_inside(target)
@@ -129,7 +129,7 @@ class Memory:
             pass
         raise self._outside(block.span())
 
-    def _require_inside(self, span: Span) -> None:
+    def _require_inside(self, span: ByteRange) -> None:
         if span.end > len(self._data.get(span.region, ())):
             raise self._outside(span)
 
@@ -137,7 +137,7 @@ class Memory:
         if region == CONSTANTS:
             raise SimulationError("it writes to the constants, which are read-only")
 
-    def _outside(self, span: Span) -> SimulationError:
+    def _outside(self, span: ByteRange) -> SimulationError:
         size = len(self._data.get(span.region, ()))
         return SimulationError(
             f"it accesses {span.length:,} bytes at {span}, outside that region's {size:,} bytes"

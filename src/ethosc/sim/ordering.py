@@ -15,7 +15,7 @@ import numpy as np
 
 from ethosc.errors import SimulationError
 from ethosc.sim.hardware import OPERATIONS_IN_FLIGHT, Hardware
-from ethosc.sim.memory import Block, Span
+from ethosc.sim.memory import Block, ByteRange
 from ethosc.sim.operation import Footprint, Operation
 
 _Job = list[tuple[Operation, Footprint]]
@@ -57,7 +57,7 @@ def _require_apart(operation: Operation, footprint: Footprint, running: Iterable
             )
 
 
-def _conflicts(ours: Footprint, theirs: Footprint) -> Iterator[tuple[str, str, Span]]:
+def _conflicts(ours: Footprint, theirs: Footprint) -> Iterator[tuple[str, str, ByteRange]]:
     for ours_does, blocks, theirs_does, others in (
         ("reads", ours.reads, "writes", theirs.writes),
         ("writes", ours.writes, "reads", theirs.reads),
@@ -69,7 +69,7 @@ def _conflicts(ours: Footprint, theirs: Footprint) -> Iterator[tuple[str, str, S
                     yield ours_does, theirs_does, where
 
 
-def _first_shared(a: Block, b: Block) -> Span | None:
+def _first_shared(a: Block, b: Block) -> ByteRange | None:
     """Strided blocks may interleave, so ranges that overlap are compared byte by byte."""
     starts, ends = zip(*((s.address, s.end) for s in (a.span(), b.span())), strict=True)
     if max(starts) >= min(ends):
@@ -80,4 +80,4 @@ def _first_shared(a: Block, b: Block) -> Span | None:
         shape, strides = (*block.shape, block.dtype.itemsize), (*block.strides, 1)
         np.ndarray(shape, bool, mark, block.address - base, strides)[...] = True
     shared = marks[0] & marks[1]
-    return Span(a.region, base + int(shared.argmax()), 1) if shared.any() else None
+    return ByteRange(a.region, base + int(shared.argmax()), 1) if shared.any() else None

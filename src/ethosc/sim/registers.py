@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NoReturn
 
 from ethosc.errors import SimulationError
-from ethosc.sim.memory import Span
+from ethosc.sim.memory import ByteRange
 from ethosc.sim.stream import HAS_PAYLOAD
 
 
@@ -83,8 +83,10 @@ class Registers(dict[str, int]):
         value = self[name]
         return value & 0xFFFFFFFF, value >> 32 & 63
 
-    def span(self, name: str, stream: int = 0) -> Span:
+    def span(self, name: str, stream: int = 0) -> ByteRange:
         """Where one of the WEIGHT or SCALE streams is."""
         prefix = f"{name}{stream or ''}"
         length = self[f"{prefix}_LENGTH"] & 0xFFFFFFFF
-        return Span(self[f"{name}_REGION"] & 7, self[f"{prefix}_BASE"] if length else 0, length)
+        return ByteRange(
+            self[f"{name}_REGION"] & 7, self[f"{prefix}_BASE"] if length else 0, length
+        )

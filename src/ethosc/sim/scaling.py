@@ -11,7 +11,7 @@ from ethosc.errors import SimulationError
 from ethosc.sim.memory import Memory
 from ethosc.sim.registers import Registers
 
-Factor = int | np.ndarray
+Integers = int | np.ndarray
 
 _ROOM = 1 << 62
 """Below this, a product and its rounding term fit in an int64."""
@@ -46,7 +46,9 @@ class GlobalScale:
         return f"{self.multiplier / 2**self.shift:.6g}"
 
 
-def scale(values: np.ndarray, multiplier: Factor, shift: Factor, rounding: Rounding) -> np.ndarray:
+def scale(
+    values: np.ndarray, multiplier: Integers, shift: Integers, rounding: Rounding
+) -> np.ndarray:
     """Round values * multiplier / 2**shift. A result too large for any output is only large."""
     if _peak(values) * _peak(multiplier) < _ROOM - (1 << 30):
         return shift_right(values * multiplier, shift, rounding)
@@ -54,7 +56,7 @@ def scale(values: np.ndarray, multiplier: Factor, shift: Factor, rounding: Round
     return np.clip(exact, -_ROOM, _ROOM).astype(np.int64)
 
 
-def shift_right(values: np.ndarray, shift: Factor, rounding: Rounding) -> np.ndarray:
+def shift_right(values: np.ndarray, shift: Integers, rounding: Rounding) -> np.ndarray:
     if rounding is Rounding.FLOOR:
         return values >> shift
     half = np.left_shift(np.uint64(1), np.asarray(shift, np.uint64)) >> np.uint64(1)
@@ -78,5 +80,5 @@ def leading_zeros(words: np.ndarray) -> np.ndarray:
     return 32 - bit_length.astype(np.int64)
 
 
-def _peak(values: Factor) -> int:
+def _peak(values: Integers) -> int:
     return abs(values) if isinstance(values, int) else max(int(values.max()), -int(values.min()))

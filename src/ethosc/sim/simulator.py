@@ -10,7 +10,7 @@ from ethosc.errors import InputError, SimulationError
 from ethosc.formats.payload import FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH, Payload, Slot
 from ethosc.sim.decoder import decode
 from ethosc.sim.kernels import KernelCache, round_up
-from ethosc.sim.memory import SHRAM, Memory, Span
+from ethosc.sim.memory import SHRAM, ByteRange, Memory
 from ethosc.sim.operation import Machine, Operation
 from ethosc.sim.ordering import require_no_race
 
@@ -99,8 +99,8 @@ def _execute(operation: Operation, machine: Machine) -> np.ndarray | None:
         raise SimulationError(f"{operation.place}: {error}\n  {operation.work}") from None
 
 
-def _span(slot: Slot) -> Span:
-    return Span(slot.region, slot.offset, slot.nbytes)
+def _span(slot: Slot) -> ByteRange:
+    return ByteRange(slot.region, slot.offset, slot.nbytes)
 
 
 def _collect(index: int, slot: Slot, memory: Memory) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ethosc.sim.feature_map import LIMITS
-from ethosc.sim.memory import SHRAM, Memory, Span
+from ethosc.sim.memory import SHRAM, ByteRange, Memory
 
 
 def table_bytes(index_type: np.dtype, result_type: np.dtype) -> int:
@@ -21,8 +21,8 @@ class LookupTable:
     result_type: np.dtype
 
     @property
-    def span(self) -> Span:
-        return Span(SHRAM, self.address, table_bytes(self.index_type, self.result_type))
+    def span(self) -> ByteRange:
+        return ByteRange(SHRAM, self.address, table_bytes(self.index_type, self.result_type))
 
     def look_up(self, memory: Memory, values: np.ndarray) -> np.ndarray:
         """`values` must be within the range of the index type."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ethosc.sim.memory import SHRAM, Span
+from ethosc.sim.memory import SHRAM, ByteRange
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 
 
 @dataclass(slots=True)
 class Transfer:
-    source: Span
-    target: Span
+    source: ByteRange
+    target: ByteRange
 
     @classmethod
     def decode(cls, registers: Registers) -> Transfer:
@@ -28,6 +28,6 @@ class Transfer:
         return f"dma {self.source.length} bytes: {self.source} -> {self.target}"
 
 
-def _end(registers: Registers, name: str) -> Span:
+def _end(registers: Registers, name: str) -> ByteRange:
     bits = registers[f"{name}_REGION"]
-    return Span(SHRAM if bits & 0x100 else bits & 7, registers[name], registers["DMA0_LEN"])
+    return ByteRange(SHRAM if bits & 0x100 else bits & 7, registers[name], registers["DMA0_LEN"])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ethosc.errors import SimulationError
-from ethosc.sim.feature_map import FeatureMap, Shape, output_shape, require_modest
+from ethosc.sim.feature_map import FeatureMap, MapShape, output_shape, require_modest
 from ethosc.sim.registers import Registers
 
 Pair = tuple[int, int]
@@ -29,7 +29,7 @@ class Upscaling(IntEnum):
 
 
 @dataclass(slots=True)
-class Window:
+class SlidingWindow:
     kernel: Pair
     stride: Pair
     dilation: Pair
@@ -41,7 +41,7 @@ class Window:
     """The size of the input after upscaling and before padding. No register holds it."""
 
     @classmethod
-    def decode(cls, registers: Registers) -> Window:
+    def decode(cls, registers: Registers) -> SlidingWindow:
         bits = registers["KERNEL_STRIDE"]
         if bits & 0x20:
             raise SimulationError("4x4 kernel decomposition is not modelled")
@@ -122,7 +122,7 @@ class Window:
         height, width = self.extent
         return ((height + 1) // 2, (width + 1) // 2) if self.upscale else self.extent
 
-    def _padded_shape(self, depth: int) -> Shape:
+    def _padded_shape(self, depth: int) -> MapShape:
         height = self.before[0] + self.extent[0] + self.after[0]
         return height, self.before[1] + self.extent[1] + self.after[1], depth
 

@@ -37,7 +37,7 @@ class View:
         return tuple(math.prod(factor.size for factor in axis) for axis in self.layout.axes)
 
 
-class Memory:
+class Relayouts:
     """Stores views in other orders, and remembers the copies it has made."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Memory:
 
 
 def lay_out(graph: ir.Graph) -> ir.Graph:
-    memory, views = Memory(), {node: View.of(node) for node in graph.inputs}
+    memory, views = Relayouts(), {node: View.of(node) for node in graph.inputs}
     for node in graph.nodes:
         if node not in views:
             views[node] = _place(node.op, node, memory, *(views[x] for x in node.inputs))
@@ -82,24 +82,24 @@ def lay_out(graph: ir.Graph) -> ir.Graph:
 
 
 @functools.singledispatch
-def _place(op: ir.Op, node: Node, memory: Memory, *inputs: View) -> View:
+def _place(op: ir.Op, node: Node, memory: Relayouts, *inputs: View) -> View:
     return View.of(op(*map(memory.contiguous, inputs)))
 
 
 @_place.register
-def _transpose(op: ir.Transpose, node: Node, memory: Memory, x: View) -> View:
+def _transpose(op: ir.Transpose, node: Node, memory: Relayouts, x: View) -> View:
     return View(x.base, x.layout.permuted(op.perm))
 
 
 @_place.register
-def _reshape(op: ir.Reshape, node: Node, memory: Memory, x: View) -> View:
+def _reshape(op: ir.Reshape, node: Node, memory: Relayouts, x: View) -> View:
     if layout := x.layout.reshaped(op.shape):
         return View(x.base, layout)
     return View(memory.contiguous(x), Layout.contiguous(op.shape))
 
 
 @_place.register
-def _unary(op: ir.Unary, node: Node, memory: Memory, x: View) -> View:
+def _unary(op: ir.Unary, node: Node, memory: Relayouts, x: View) -> View:
     return View(op(x.base), x.layout)
 
 
@@ -109,7 +109,7 @@ def _sizes(layout: Layout, shape: Shape) -> Shape:
 
 
 def _cheapest(
-    memory: Memory, choices: list[View], wanted: Callable[..., Any], *views: View
+    memory: Relayouts, choices: list[View], wanted: Callable[..., Any], *views: View
 ) -> View:
     """The choice whose layout moves the fewest elements. On a tie, inputs and constants yield."""
 
@@ -121,7 +121,7 @@ def _cheapest(
 
 
 @_place.register
-def _binary(op: ir.Binary, node: Node, memory: Memory, *operands: View) -> View:
+def _binary(op: ir.Binary, node: Node, memory: Relayouts, *operands: View) -> View:
     def wanted(lead: View, x: View) -> Layout:
         return lead.layout.without(axis for axis, size in enumerate(x.shape) if size == 1)
 
@@ -136,13 +136,13 @@ def _binary(op: ir.Binary, node: Node, memory: Memory, *operands: View) -> View:
 
 
 @_place.register
-def _reduce(op: ir.Reduce, node: Node, memory: Memory, x: View) -> View:
+def _reduce(op: ir.Reduce, node: Node, memory: Relayouts, x: View) -> View:
     axes = tuple(i for i, (axis, _) in enumerate(x.layout.memory) if axis in op.axes)
     source = ir.reshape(x.base, *_sizes(x.layout, x.shape))
     return View(replace(op, axes=axes)(source), x.layout.without(op.axes))
 
 
-def _along(memory: Memory, x: View, lead: Layout, axis: int, position: int) -> tuple[Node, int]:
+def _along(memory: Relayouts, x: View, lead: Layout, axis: int, position: int) -> tuple[Node, int]:
     """`x` stored like `lead`, but with `axis` in one piece; and which axis of the node that is."""
     sizes = [factor.size for owner, factor in lead.memory if owner != axis]
     shape = (*sizes[:position], x.shape[axis], *sizes[position:])
@@ -156,14 +156,14 @@ def _along(memory: Memory, x: View, lead: Layout, axis: int, position: int) -> t
     return memory.stored(x, layout, shape), position
 
 
-def _change_axis(memory: Memory, x: View, axis: int, make: Callable[[Node, int], Node]) -> View:
+def _change_axis(memory: Relayouts, x: View, axis: int, make: Callable[[Node, int], Node]) -> View:
     position = x.layout.position(axis)
     source, index = _along(memory, x, x.layout, axis, position)
     result = make(source, index)
     return View(result, x.layout.with_axis(axis, result.shape[index], position))
 
 
-def _select(memory: Memory, x: View, axis: int, indices: np.ndarray) -> View:
+def _select(memory: Relayouts, x: View, axis: int, indices: np.ndarray) -> View:
     """An axis whose factors are stored together, but out of order, is read where it lies."""
     factors = x.layout.axes[axis]
     unit = min((factor.stride for factor in factors), default=1)
@@ -175,12 +175,12 @@ def _select(memory: Memory, x: View, axis: int, indices: np.ndarray) -> View:
 
 
 @_place.register
-def _take(op: ir.Take, node: Node, memory: Memory, x: View) -> View:
+def _take(op: ir.Take, node: Node, memory: Relayouts, x: View) -> View:
     return _select(memory, x, op.axis, op.indices)
 
 
 @_place.register
-def _slice(op: ir.Slice, node: Node, memory: Memory, x: View) -> View:
+def _slice(op: ir.Slice, node: Node, memory: Relayouts, x: View) -> View:
     for axis, (start, size) in enumerate(zip(op.start, op.size, strict=True)):
         if size != x.shape[axis]:
             x = _select(memory, x, axis, np.arange(start, start + size))
@@ -188,7 +188,7 @@ def _slice(op: ir.Slice, node: Node, memory: Memory, x: View) -> View:
 
 
 @_place.register
-def _pad(op: ir.Pad, node: Node, memory: Memory, x: View) -> View:
+def _pad(op: ir.Pad, node: Node, memory: Relayouts, x: View) -> View:
     for axis, (before, after) in enumerate(op.widths):
         if before or after:
             pad = functools.partial(ir.pad, before=before, after=after, value=op.value)
@@ -197,12 +197,12 @@ def _pad(op: ir.Pad, node: Node, memory: Memory, x: View) -> View:
 
 
 @_place.register
-def _resample(op: ir.Resample, node: Node, memory: Memory, x: View) -> View:
+def _resample(op: ir.Resample, node: Node, memory: Relayouts, x: View) -> View:
     return _change_axis(memory, x, op.axis, lambda source, axis: replace(op, axis=axis)(source))
 
 
 @_place.register
-def _concat(op: ir.Concat, node: Node, memory: Memory, *parts: View) -> View:
+def _concat(op: ir.Concat, node: Node, memory: Relayouts, *parts: View) -> View:
     def wanted(lead: View, x: View) -> Layout:
         return lead.layout.with_axis(op.axis, x.shape[op.axis], lead.layout.position(op.axis))
 
@@ -219,7 +219,7 @@ def _concat(op: ir.Concat, node: Node, memory: Memory, *parts: View) -> View:
 
 
 @_place.register
-def _window(op: ir.Window, node: Node, memory: Memory, x: View) -> View:
+def _window(op: ir.Window, node: Node, memory: Relayouts, x: View) -> View:
     """A pointwise op takes its pixels in any order, and a dense one its channels."""
     channels = [pair for pair in x.layout.memory if pair[0] == 3]
     any_channels = isinstance(op, ir.Conv) and op.groups == 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from ethosc.errors import SimulationError
 from ethosc.sim.hardware import Hardware
-from ethosc.sim.memory import Memory, Span
+from ethosc.sim.memory import ByteRange, Memory
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import Rounding, scale
 
@@ -19,7 +19,7 @@ def active_cores(registers: Registers, hardware: Hardware) -> int:
     return 2 if hardware.weight_decoders == 2 and registers["PARALLEL_MODE"] else 1
 
 
-def core_streams(registers: Registers, hardware: Hardware, name: str) -> list[Span]:
+def core_streams(registers: Registers, hardware: Hardware, name: str) -> list[ByteRange]:
     """The WEIGHT or SCALE stream of each core that has work. Cores take channels in turn."""
     count = min(active_cores(registers, hardware), registers["OFM_DEPTH_M1"] + 1)
     return [registers.span(name, core) for core in range(count)]
@@ -27,7 +27,7 @@ def core_streams(registers: Registers, hardware: Hardware, name: str) -> list[Sp
 
 @dataclass(slots=True)
 class ChannelScales:
-    streams: list[Span]
+    streams: list[ByteRange]
 
     @classmethod
     def decode(cls, registers: Registers, hardware: Hardware) -> ChannelScales:

@@ -7,9 +7,9 @@ from ethosc.sim.hardware import Hardware
 from ethosc.sim.operation import Work
 from ethosc.sim.registers import Opcode, Registers, register_names
 from ethosc.sim.transfer import Transfer
-from ethosc.sim.u55.convolution import Convolution
-from ethosc.sim.u55.elementwise import Elementwise
-from ethosc.sim.u55.pooling import Pooling
+from ethosc.sim.u55.convolution import U55Convolution
+from ethosc.sim.u55.elementwise import U55Elementwise
+from ethosc.sim.u55.pooling import U55Pooling
 
 REGISTER_NAMES = register_names(
     short={
@@ -30,11 +30,11 @@ REGISTER_NAMES = register_names(
 def decode_work(code: int, parameter: int, registers: Registers, hardware: Hardware) -> Work:
     match code:
         case Opcode.CONV | Opcode.DEPTHWISE:
-            return Convolution.decode(registers, hardware, depthwise=code == Opcode.DEPTHWISE)
+            return U55Convolution.decode(registers, hardware, depthwise=code == Opcode.DEPTHWISE)
         case Opcode.POOL:
-            return Pooling.decode(registers, hardware, parameter)
+            return U55Pooling.decode(registers, hardware, parameter)
         case Opcode.ELEMENTWISE:
-            return Elementwise.decode(registers, hardware, parameter)
+            return U55Elementwise.decode(registers, hardware, parameter)
         case Opcode.DMA_START:
             if (registers["DMA0_SRC_REGION"] | registers["DMA0_DST_REGION"]) >> 9:
                 raise SimulationError("strided DMA is not modelled")

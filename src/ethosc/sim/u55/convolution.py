@@ -10,29 +10,29 @@ from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import FeatureMap, require_modest
 from ethosc.sim.hardware import Hardware
 from ethosc.sim.kernels import Traversal
-from ethosc.sim.memory import Span
+from ethosc.sim.memory import ByteRange
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.u55.channel_scales import ChannelScales, active_cores, core_streams
-from ethosc.sim.u55.output import Output, accumulator_bits
+from ethosc.sim.u55.output import U55Output, accumulator_bits
 from ethosc.sim.u55.weights import U55WeightOrder
-from ethosc.sim.window import Window, require_no_overflow
+from ethosc.sim.window import SlidingWindow, require_no_overflow
 
 
 @dataclass(slots=True)
-class Convolution:
+class U55Convolution:
     input: FeatureMap
-    window: Window
+    window: SlidingWindow
     order: U55WeightOrder
-    weight_streams: list[Span]
+    weight_streams: list[ByteRange]
     scales: ChannelScales
     accumulator_bits: int
-    output: Output
+    output: U55Output
 
     @classmethod
-    def decode(cls, registers: Registers, hardware: Hardware, *, depthwise: bool) -> Convolution:
-        output = Output.decode(registers, hardware)
-        window = Window.decode(registers)
+    def decode(cls, registers: Registers, hardware: Hardware, *, depthwise: bool) -> U55Convolution:
+        output = U55Output.decode(registers, hardware)
+        window = SlidingWindow.decode(registers)
         channels = output.map.shape[2]
         depth = channels if depthwise else registers["IFM_DEPTH_M1"] + 1
         source = window.decode_input(registers, depth)

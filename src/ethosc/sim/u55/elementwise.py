@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 
 from ethosc.errors import SimulationError
-from ethosc.sim.feature_map import FeatureMap, Scalar, Shape, element_type, zero_point
+from ethosc.sim.feature_map import FeatureMap, MapShape, Scalar, element_type, zero_point
 from ethosc.sim.hardware import Hardware
 from ethosc.sim.memory import Memory
 from ethosc.sim.operation import Footprint, Machine
@@ -21,10 +21,10 @@ from ethosc.sim.scaling import (
     shift_amounts,
     shift_right,
 )
-from ethosc.sim.u55.output import Output, decode_rounding
+from ethosc.sim.u55.output import U55Output, decode_rounding
 
 
-class Mode(IntEnum):
+class U55Function(IntEnum):
     MUL = 0
     ADD = 1
     SUB = 2
@@ -37,8 +37,8 @@ class Mode(IntEnum):
     SHL = 9
 
 
-_UNARY = {Mode.LRELU, Mode.ABS, Mode.CLZ}
-_SCALED = {Mode.MUL, Mode.ADD, Mode.SUB, Mode.LRELU, Mode.ABS}
+_UNARY = {U55Function.LRELU, U55Function.ABS, U55Function.CLZ}
+_SCALED = {U55Function.MUL, U55Function.ADD, U55Function.SUB, U55Function.LRELU, U55Function.ABS}
 _SWAP, _SCALAR = 0x40, 0x80
 
 
@@ -57,31 +57,33 @@ class OperandScale:
 
 
 @dataclass(slots=True)
-class Elementwise:
-    mode: Mode
+class U55Elementwise:
+    mode: U55Function
     operands: list[FeatureMap | Scalar]
     operand_scales: list[OperandScale]
     scale: GlobalScale
-    output: Output
+    output: U55Output
 
     @classmethod
-    def decode(cls, registers: Registers, hardware: Hardware, parameter: int) -> Elementwise:
-        if parameter > Mode.SHL:
+    def decode(cls, registers: Registers, hardware: Hardware, parameter: int) -> U55Elementwise:
+        if parameter > U55Function.SHL:
             raise SimulationError(f"elementwise mode {parameter} is not modelled")
         if registers["IFM_UPSCALE"]:
             raise SimulationError("upscaling in an elementwise operation is not modelled")
-        mode = Mode(parameter)
-        output = Output.decode(registers, hardware)
+        mode = U55Function(parameter)
+        output = U55Output.decode(registers, hardware)
         first = FeatureMap.decode(registers, "IFM", output.map.shape)
         operands: list[FeatureMap | Scalar] = [first]
         if mode not in _UNARY:
             second = _second_operand(registers, first.shape)
             operands.insert(0 if registers["IFM2_BROADCAST"] & _SWAP else 1, second)
         size = first.dtype.itemsize
-        if mode in (Mode.CLZ, Mode.SHL) and size != 4:
+        if mode in (U55Function.CLZ, U55Function.SHL) and size != 4:
             raise SimulationError(f"{mode.name} of {first.dtype} is not modelled")
         result_scale = _result_scale(registers, mode, size, output.map.dtype.itemsize)
-        scales = _operand_scales(registers, size) if mode in (Mode.ADD, Mode.SUB) else []
+        scales = (
+            _operand_scales(registers, size) if mode in (U55Function.ADD, U55Function.SUB) else []
+        )
         return cls(mode, operands, scales, result_scale, output)
 
     def footprint(self) -> Footprint:
@@ -99,25 +101,25 @@ class Elementwise:
             return self.scale.apply(memory, values, self.output.rounding)
 
         match self.mode:
-            case Mode.MUL:
+            case U55Function.MUL:
                 return scaled(a * b)
-            case Mode.ADD:
+            case U55Function.ADD:
                 return scaled(a + b)
-            case Mode.SUB:
+            case U55Function.SUB:
                 return scaled(a - b)
-            case Mode.MIN:
+            case U55Function.MIN:
                 return np.minimum(a, b)
-            case Mode.MAX:
+            case U55Function.MAX:
                 return np.maximum(a, b)
-            case Mode.LRELU:
+            case U55Function.LRELU:
                 return np.where(a < 0, scaled(a), a)
-            case Mode.ABS:
+            case U55Function.ABS:
                 return scaled(np.abs(a))
-            case Mode.CLZ:
+            case U55Function.CLZ:
                 return leading_zeros(a)
-            case Mode.SHR:
+            case U55Function.SHR:
                 return shift_right(a, shift_amounts(b, 63), self.output.rounding)
-            case Mode.SHL:
+            case U55Function.SHL:
                 # Bits that leave the word are lost, as in TOSA's LOGICAL_LEFT_SHIFT.
                 return (a << shift_amounts(b, 31)).astype(np.int32).astype(np.int64)
 
@@ -126,7 +128,7 @@ class Elementwise:
         return f"{text}: {', '.join(map(str, self.operands))} -> {self.output}"
 
 
-def _second_operand(registers: Registers, shape: Shape) -> FeatureMap | Scalar:
+def _second_operand(registers: Registers, shape: MapShape) -> FeatureMap | Scalar:
     bits = registers["IFM2_BROADCAST"]
     if bits & _SCALAR:
         dtype = element_type(registers, "IFM2")
@@ -136,12 +138,14 @@ def _second_operand(registers: Registers, shape: Shape) -> FeatureMap | Scalar:
     return FeatureMap.decode(registers, "IFM2", (height, width, depth))
 
 
-def _result_scale(registers: Registers, mode: Mode, size: int, output_size: int) -> GlobalScale:
+def _result_scale(
+    registers: Registers, mode: U55Function, size: int, output_size: int
+) -> GlobalScale:
     if mode not in _SCALED:
         return GlobalScale()
     if (result := GlobalScale.decode(registers)) is None:
         raise SimulationError("per-channel scaling of an elementwise operation is not modelled")
-    if mode is Mode.MUL and size == 4:
+    if mode is U55Function.MUL and size == 4:
         # Only the shift applies to a 32-bit product, whatever the multiplier's register holds.
         return GlobalScale(1, result.shift)
     if result.multiplier != 1 and 4 in (size, output_size):

@@ -9,7 +9,7 @@ import numpy as np
 from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import LIMITS, FeatureMap, output_shape
 from ethosc.sim.hardware import TABLE_BYTES, Hardware
-from ethosc.sim.memory import SHRAM, Block, Memory, Span
+from ethosc.sim.memory import SHRAM, Block, ByteRange, Memory
 from ethosc.sim.operation import Footprint
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import Rounding
@@ -46,18 +46,18 @@ def _table(slot: int, hardware: Hardware, index: np.dtype, result: np.dtype) -> 
 
 
 @dataclass(slots=True)
-class Output:
+class U55Output:
     map: FeatureMap
     rounding: Rounding
     zero_point: int
     low: int
     high: int
     table: LookupTable | None
-    borrowed: Span | None
+    borrowed: ByteRange | None
     """The table area, if the operation overwrites it."""
 
     @classmethod
-    def decode(cls, registers: Registers, hardware: Hardware) -> Output:
+    def decode(cls, registers: Registers, hardware: Hardware) -> U55Output:
         target = FeatureMap.decode(registers, "OFM", output_shape(registers))
         activation = registers["ACTIVATION"]
         function, forced = activation & 0x1F, activation >> 12 & 7
@@ -84,7 +84,7 @@ class Output:
         rounding = decode_rounding(registers["OFM_PRECISION"])
         borrowed = None
         if table is None and hardware.shram_size == _SMALLEST_SHRAM:
-            borrowed = Span(SHRAM, hardware.shram_size - TABLE_BYTES, TABLE_BYTES)
+            borrowed = ByteRange(SHRAM, hardware.shram_size - TABLE_BYTES, TABLE_BYTES)
         return cls(target, rounding, zero_point, low, high, table, borrowed)
 
     def footprint(self, reads: list[Block]) -> Footprint:

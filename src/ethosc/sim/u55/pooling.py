@@ -14,44 +14,44 @@ from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import GlobalScale
 from ethosc.sim.u55.channel_scales import ChannelScales
-from ethosc.sim.u55.output import Output, accumulator_bits
-from ethosc.sim.window import Window, require_no_overflow
+from ethosc.sim.u55.output import U55Output, accumulator_bits
+from ethosc.sim.window import SlidingWindow, require_no_overflow
 
 
-class PoolingMode(IntEnum):
+class U55PoolingMode(IntEnum):
     MAX_POOL = 0
     AVERAGE_POOL = 1
     REDUCE_SUM = 2
 
 
 @dataclass(slots=True)
-class Pooling:
-    mode: PoolingMode
+class U55Pooling:
+    mode: U55PoolingMode
     input: FeatureMap
-    window: Window
+    window: SlidingWindow
     scale: GlobalScale | ChannelScales
     accumulator_bits: int
-    output: Output
+    output: U55Output
 
     @classmethod
-    def decode(cls, registers: Registers, hardware: Hardware, parameter: int) -> Pooling:
-        if parameter > PoolingMode.REDUCE_SUM:
+    def decode(cls, registers: Registers, hardware: Hardware, parameter: int) -> U55Pooling:
+        if parameter > U55PoolingMode.REDUCE_SUM:
             raise SimulationError(f"pooling mode {parameter} is not modelled")
-        mode = PoolingMode(parameter)
-        output = Output.decode(registers, hardware)
-        window = Window.decode(registers)
+        mode = U55PoolingMode(parameter)
+        output = U55Output.decode(registers, hardware)
+        window = SlidingWindow.decode(registers)
         depth = output.map.shape[2]
-        if mode is PoolingMode.REDUCE_SUM:
+        if mode is U55PoolingMode.REDUCE_SUM:
             if depth != 1 or window.kernel != (1, 1):
                 raise SimulationError("a sum over channels needs a 1x1 kernel and one output")
             depth = registers["IFM_DEPTH_M1"] + 1
         source = window.decode_input(registers, depth)
-        if source.dtype.itemsize > 2 and mode is not PoolingMode.REDUCE_SUM:
+        if source.dtype.itemsize > 2 and mode is not U55PoolingMode.REDUCE_SUM:
             raise SimulationError("pooling of 32-bit input is not modelled")
         scale: GlobalScale | ChannelScales = GlobalScale()
         # A maximum is never scaled, and a padded average has a divider of its own.
-        if mode is PoolingMode.REDUCE_SUM or (
-            mode is PoolingMode.AVERAGE_POOL and not window.padded
+        if mode is U55PoolingMode.REDUCE_SUM or (
+            mode is U55PoolingMode.AVERAGE_POOL and not window.padded
         ):
             scale = GlobalScale.decode(registers) or ChannelScales.decode(registers, hardware)
         return cls(mode, source, window, scale, accumulator_bits(registers), output)
@@ -63,9 +63,9 @@ class Pooling:
     def execute(self, machine: Machine) -> np.ndarray:
         memory = machine.memory
         values = self.input.read(memory)
-        if self.mode is PoolingMode.MAX_POOL:
+        if self.mode is U55PoolingMode.MAX_POOL:
             result = self.window.maximum(values)
-        elif self.mode is PoolingMode.REDUCE_SUM:
+        elif self.mode is U55PoolingMode.REDUCE_SUM:
             result = self.window.slide(values).sum(axis=(2, 3, 4))[:, :, None]
             require_no_overflow(result, self.accumulator_bits)
         else:

@@ -11,7 +11,7 @@ from ethosc.sim.feature_map import FeatureMap, output_shape, require_modest
 from ethosc.sim.memory import Block
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
-from ethosc.sim.u85.output import Output
+from ethosc.sim.u85.output import U85Output
 from ethosc.sim.u85.scales import ScaleRecords, ScaleRegister, output_scale
 from ethosc.sim.u85.storage import map_in_memory
 from ethosc.sim.window import require_no_overflow
@@ -27,7 +27,7 @@ class Accumulators:
     continues: bool
     """They start from the sums that the previous operation left."""
     preload: FeatureMap | None
-    drain: tuple[ScaleRegister | ScaleRecords, Output] | None
+    drain: tuple[ScaleRegister | ScaleRecords, U85Output] | None
     """None if the sums are left for the next operation."""
 
     @classmethod
@@ -45,7 +45,7 @@ class Accumulators:
             if any(size > room for size, room in zip(shape, block, strict=True)):
                 raise SimulationError("it keeps more sums than one block's accumulators hold")
         else:
-            drain = output_scale(registers, wide=bits == 48), Output.decode(registers)
+            drain = output_scale(registers, wide=bits == 48), U85Output.decode(registers)
         return cls(bits, start == _FROM_KEPT, preload, drain)
 
     @property

@@ -7,10 +7,10 @@ from ethosc.sim.hardware import Hardware
 from ethosc.sim.operation import Work
 from ethosc.sim.registers import Opcode, Registers, register_names
 from ethosc.sim.stream import HAS_PAYLOAD
-from ethosc.sim.u85.convolution import Convolution, MatrixProduct
+from ethosc.sim.u85.convolution import MatrixProduct, U85Convolution
 from ethosc.sim.u85.dma import decode_transfer
-from ethosc.sim.u85.elementwise import Elementwise
-from ethosc.sim.u85.pooling import Pooling
+from ethosc.sim.u85.elementwise import U85Elementwise
+from ethosc.sim.u85.pooling import U85Pooling
 from ethosc.sim.u85.resize import Resize
 
 _BRANCH = HAS_PAYLOAD | 0x100
@@ -36,11 +36,11 @@ def decode_work(code: int, parameter: int, registers: Registers, hardware: Hardw
         case Opcode.CONV if parameter & 1:
             return MatrixProduct.decode(registers)
         case Opcode.CONV | Opcode.DEPTHWISE:
-            return Convolution.decode(registers, hardware, depthwise=code == Opcode.DEPTHWISE)
+            return U85Convolution.decode(registers, hardware, depthwise=code == Opcode.DEPTHWISE)
         case Opcode.POOL:
-            return Pooling.decode(registers, parameter)
+            return U85Pooling.decode(registers, parameter)
         case Opcode.ELEMENTWISE:
-            return Elementwise.decode(registers, parameter)
+            return U85Elementwise.decode(registers, parameter)
         case Opcode.RESIZE:
             return Resize.decode(registers, parameter)
         case Opcode.DMA_START:

@@ -10,28 +10,28 @@ from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import FeatureMap, output_shape, require_modest
 from ethosc.sim.hardware import Hardware
 from ethosc.sim.kernels import Kernel, Traversal
-from ethosc.sim.memory import Span
+from ethosc.sim.memory import ByteRange
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.u85.accumulators import Accumulators
 from ethosc.sim.u85.storage import map_in_memory, require_in_memory
 from ethosc.sim.u85.weights import U85WeightOrder, micro_block_depth
-from ethosc.sim.window import Window
+from ethosc.sim.window import SlidingWindow
 
 _FAST, _SPARSE = 0x01, 0x10
 
 
 @dataclass(slots=True)
-class Convolution:
+class U85Convolution:
     input: FeatureMap
-    window: Window
+    window: SlidingWindow
     order: U85WeightOrder
-    weight_streams: list[Span]
+    weight_streams: list[ByteRange]
     accumulators: Accumulators
 
     @classmethod
-    def decode(cls, registers: Registers, hardware: Hardware, *, depthwise: bool) -> Convolution:
-        window, channels = Window.decode(registers), output_shape(registers)[2]
+    def decode(cls, registers: Registers, hardware: Hardware, *, depthwise: bool) -> U85Convolution:
+        window, channels = SlidingWindow.decode(registers), output_shape(registers)[2]
         depth = channels if depthwise else registers["IFM_DEPTH_M1"] + 1
         source = _input(registers, window, depth)
         encoding = registers["WEIGHT_FORMAT"]
@@ -79,14 +79,14 @@ class Convolution:
 @dataclass(slots=True)
 class MatrixProduct:
     input: FeatureMap
-    window: Window
+    window: SlidingWindow
     weights: FeatureMap
     """Of shape (1, outputs, inputs)."""
     accumulators: Accumulators
 
     @classmethod
     def decode(cls, registers: Registers) -> MatrixProduct:
-        window, accumulators = Window.decode(registers), Accumulators.decode(registers)
+        window, accumulators = SlidingWindow.decode(registers), Accumulators.decode(registers)
         if window.kernel != (1, 1) or accumulators.preload:
             raise SimulationError("a matrix product needs a 1x1 kernel, and IFM2 for its weights")
         depth, channels = registers["IFM_DEPTH_M1"] + 1, output_shape(registers)[2]
@@ -105,7 +105,7 @@ class MatrixProduct:
         return self.accumulators.describe("matmul", self.input, self.weights)
 
 
-def _input(registers: Registers, window: Window, depth: int) -> FeatureMap:
+def _input(registers: Registers, window: SlidingWindow, depth: int) -> FeatureMap:
     require_in_memory(registers, "IFM")
     source = window.decode_input(registers, depth)
     if source.dtype.itemsize > 2:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import require_modest
-from ethosc.sim.memory import MAX_REGION_BYTES, Block, Span
+from ethosc.sim.memory import MAX_REGION_BYTES, Block, ByteRange
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.transfer import Transfer
@@ -44,7 +44,7 @@ class IndexedTransfer:
 
     def __str__(self) -> str:
         source, target, indices = (
-            Span(block.region, block.address, 0)
+            ByteRange(block.region, block.address, 0)
             for block in (self.source, self.target, self.indices)
         )
         name, rows = "scatter" if self.scatters else "gather", math.prod(self.indices.shape)

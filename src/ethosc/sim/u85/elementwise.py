@@ -11,8 +11,8 @@ import numpy as np
 from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import (
     FeatureMap,
+    MapShape,
     Scalar,
-    Shape,
     element_type,
     output_shape,
     zero_point,
@@ -20,12 +20,12 @@ from ethosc.sim.feature_map import (
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import leading_zeros, shift_amounts, shift_right
-from ethosc.sim.u85.output import Output
+from ethosc.sim.u85.output import U85Output
 from ethosc.sim.u85.scales import ScaleRegister, global_scale
-from ethosc.sim.u85.storage import ChainBuffer, Storage, map_in_memory
+from ethosc.sim.u85.storage import ChainBuffer, StorageMode, map_in_memory
 
 
-class Mode(IntEnum):
+class U85Function(IntEnum):
     MUL = 0
     ADD = 1
     SUB = 2
@@ -61,47 +61,47 @@ def _comparison(test: np.ufunc) -> Callable[[np.ndarray, np.ndarray], np.ndarray
 
 
 # A unary operation is given its operand twice. LRELU's two are scaled differently.
-_FUNCTIONS: dict[Mode, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
-    Mode.MUL: np.multiply,
-    Mode.ADD: np.add,
-    Mode.SUB: np.subtract,
-    Mode.MIN: np.minimum,
-    Mode.MAX: np.maximum,
-    Mode.LRELU: lambda a, b: np.where(a > 0, a, 0) + np.where(b < 0, b, 0),
-    Mode.ABS: lambda a, _: np.abs(a),
-    Mode.CLZ: lambda a, _: leading_zeros(a),
-    Mode.SHL: lambda a, b: (a << shift_amounts(b, 31)).astype(np.int32).astype(np.int64),
-    Mode.DIV: _divide,
-    Mode.EQ: _comparison(np.equal),
-    Mode.NE: _comparison(np.not_equal),
-    Mode.GE: _comparison(np.greater_equal),
-    Mode.GT: _comparison(np.greater),
-    Mode.AND: np.bitwise_and,
-    Mode.OR: np.bitwise_or,
-    Mode.XOR: np.bitwise_xor,
-    Mode.NOT: lambda a, _: ~a,
-    Mode.AND_NOT: lambda a, b: a & ~b,
+_FUNCTIONS: dict[U85Function, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    U85Function.MUL: np.multiply,
+    U85Function.ADD: np.add,
+    U85Function.SUB: np.subtract,
+    U85Function.MIN: np.minimum,
+    U85Function.MAX: np.maximum,
+    U85Function.LRELU: lambda a, b: np.where(a > 0, a, 0) + np.where(b < 0, b, 0),
+    U85Function.ABS: lambda a, _: np.abs(a),
+    U85Function.CLZ: lambda a, _: leading_zeros(a),
+    U85Function.SHL: lambda a, b: (a << shift_amounts(b, 31)).astype(np.int32).astype(np.int64),
+    U85Function.DIV: _divide,
+    U85Function.EQ: _comparison(np.equal),
+    U85Function.NE: _comparison(np.not_equal),
+    U85Function.GE: _comparison(np.greater_equal),
+    U85Function.GT: _comparison(np.greater),
+    U85Function.AND: np.bitwise_and,
+    U85Function.OR: np.bitwise_or,
+    U85Function.XOR: np.bitwise_xor,
+    U85Function.NOT: lambda a, _: ~a,
+    U85Function.AND_NOT: lambda a, b: a & ~b,
 }
-_MODES = {mode.value: mode for mode in Mode}
-_UNARY = {Mode.LRELU, Mode.ABS, Mode.CLZ, Mode.NOT}
-_UNSCALED_RESULT = {Mode.SHR, Mode.SHL, Mode.LSR, Mode.DIV}
+_MODES = {mode.value: mode for mode in U85Function}
+_UNARY = {U85Function.LRELU, U85Function.ABS, U85Function.CLZ, U85Function.NOT}
+_UNSCALED_RESULT = {U85Function.SHR, U85Function.SHL, U85Function.LSR, U85Function.DIV}
 _SCALAR = 8
 
 Operand = FeatureMap | ChainBuffer | Scalar
 
 
 @dataclass(slots=True)
-class Elementwise:
-    mode: Mode
+class U85Elementwise:
+    mode: U85Function
     operands: list[Operand]
     operand_scales: list[ScaleRegister]
     input_type: np.dtype
-    shape: Shape
+    shape: MapShape
     scale: ScaleRegister
-    output: Output
+    output: U85Output
 
     @classmethod
-    def decode(cls, registers: Registers, parameter: int) -> Elementwise:
+    def decode(cls, registers: Registers, parameter: int) -> U85Elementwise:
         if (mode := _MODES.get(parameter)) is None:
             raise SimulationError(f"elementwise mode {parameter} is not modelled")
         if registers["IFM_UPSCALE"]:
@@ -109,19 +109,21 @@ class Elementwise:
         shape, dtype = output_shape(registers), element_type(registers, "IFM")
         names = ("IFM",) if mode in _UNARY else ("IFM", "IFM2")
         operands = [_operand(registers, name, shape) for name in names]
-        scaled = ("IFM", "IFM2") if mode is Mode.LRELU else names
+        scaled = ("IFM", "IFM2") if mode is U85Function.LRELU else names
         scales = [ScaleRegister.decode(registers, f"{name}_SCALE") for name in scaled]
         wide, result_scale = dtype.itemsize == 4, global_scale(registers)
-        if (wide or mode in (Mode.MUL, Mode.DIV)) and not all(s.is_unit for s in scales):
+        if (wide or mode in (U85Function.MUL, U85Function.DIV)) and not all(
+            s.is_unit for s in scales
+        ):
             raise SimulationError(f"scaling the {dtype} operands of {mode.name} is not modelled")
         if mode in _UNSCALED_RESULT and not result_scale.is_unit:
             raise SimulationError(f"scaling the result of {mode.name} is not modelled")
-        if mode is Mode.CLZ and not wide:
+        if mode is U85Function.CLZ and not wide:
             raise SimulationError(f"CLZ of {dtype} is not modelled")
-        if mode is Mode.MUL and wide:
+        if mode is U85Function.MUL and wide:
             # Only the shift applies to a 32-bit product, whatever the multiplier's register holds.
             result_scale = replace(result_scale, multiplier=1)
-        return cls(mode, operands, scales, dtype, shape, result_scale, Output.decode(registers))
+        return cls(mode, operands, scales, dtype, shape, result_scale, U85Output.decode(registers))
 
     def footprint(self) -> Footprint:
         return self.output.footprint([block for each in self.operands for block in each.blocks])
@@ -132,7 +134,7 @@ class Elementwise:
             each.read(machine) if isinstance(each, ChainBuffer) else each.read(memory)
             for each in self.operands
         ]
-        if self.mode is Mode.LRELU:
+        if self.mode is U85Function.LRELU:
             values *= 2
         values = [s.apply(memory, v) for s, v in zip(self.operand_scales, values, strict=True)]
         result = self.scale.apply(memory, self._compute(values[0], values[-1]))
@@ -141,9 +143,9 @@ class Elementwise:
         return self.output.store(machine, result)
 
     def _compute(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if self.mode is Mode.SHR:
+        if self.mode is U85Function.SHR:
             return shift_right(a, shift_amounts(b, 63), self.scale.rounding)
-        if self.mode is Mode.LSR:
+        if self.mode is U85Function.LSR:
             bits = a & (1 << 8 * self.input_type.itemsize) - 1
             return (bits >> shift_amounts(b, 31)).astype(self.input_type).astype(np.int64)
         return _FUNCTIONS[self.mode](a, b)
@@ -155,7 +157,7 @@ class Elementwise:
         return f"{text} scale={self.scale}: {', '.join(map(str, self.operands))} -> {self.output}"
 
 
-def _operand(registers: Registers, name: str, shape: Shape) -> Operand:
+def _operand(registers: Registers, name: str, shape: MapShape) -> Operand:
     broadcast = registers[f"{name}_BROADCAST"]
     if broadcast > _SCALAR:
         raise SimulationError(f"broadcast mode {broadcast} is not modelled")
@@ -164,6 +166,6 @@ def _operand(registers: Registers, name: str, shape: Shape) -> Operand:
         level = int(np.array(registers["OP_SCALAR"]).astype(dtype))
         return Scalar(level - zero_point(registers, name, dtype))
     height, width, depth = (1 if broadcast >> axis & 1 else n for axis, n in enumerate(shape))
-    if Storage.decode(registers, name) is Storage.CHAINED:
+    if StorageMode.decode(registers, name) is StorageMode.CHAINED:
         return ChainBuffer.decode(registers, name, (height, width, depth))
     return map_in_memory(registers, name, (height, width, depth))

@@ -12,7 +12,7 @@ from ethosc.sim.memory import Block
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
 from ethosc.sim.tables import LookupTable, table_bytes
-from ethosc.sim.u85.storage import ChainBuffer, Storage, map_in_memory
+from ethosc.sim.u85.storage import ChainBuffer, StorageMode, map_in_memory
 
 _AXES = "hwc"
 _TRANSPOSES = {0: "hwc", 1: "whc", 2: "hcw", 3: "wch", 6: "chw", 7: "cwh"}
@@ -31,7 +31,7 @@ _NO_CLAMP = 0x1000
 
 
 @dataclass(slots=True)
-class Output:
+class U85Output:
     map: FeatureMap | ChainBuffer
     clamp: tuple[int, int] | None
     table: LookupTable | None
@@ -40,10 +40,10 @@ class Output:
     """The order in which it stores height, width and channels."""
 
     @classmethod
-    def decode(cls, registers: Registers) -> Output:
+    def decode(cls, registers: Registers) -> U85Output:
         bits, shape = registers["OFM_PRECISION"], output_shape(registers)
         reverse, axes = bits >> 9 & 3, _TRANSPOSES.get(bits >> 11 & 7)
-        chained = Storage.decode(registers, "OFM") is Storage.CHAINED
+        chained = StorageMode.decode(registers, "OFM") is StorageMode.CHAINED
         if axes is None or bool(reverse) + (axes != _AXES) + chained > 1:
             raise SimulationError(f"OFM_PRECISION {bits:#x} is not modelled")
         target: FeatureMap | ChainBuffer

@@ -10,7 +10,7 @@ from ethosc.errors import SimulationError
 from ethosc.sim.feature_map import FeatureMap, output_shape, require_modest
 from ethosc.sim.operation import Footprint, Machine
 from ethosc.sim.registers import Registers
-from ethosc.sim.u85.output import Output
+from ethosc.sim.u85.output import U85Output
 from ethosc.sim.u85.scales import ScaleRegister, global_scale
 from ethosc.sim.u85.storage import map_in_memory
 
@@ -52,7 +52,7 @@ class Resize:
     rows: Sampling
     columns: Sampling
     scale: ScaleRegister
-    output: Output
+    output: U85Output
 
     @classmethod
     def decode(cls, registers: Registers, parameter: int) -> Resize:
@@ -68,7 +68,7 @@ class Resize:
             Sampling.decode(registers, "Y", height),
             Sampling.decode(registers, "X", width),
             global_scale(registers),
-            Output.decode(registers),
+            U85Output.decode(registers),
         )
 
     def footprint(self) -> Footprint:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ethosc.errors import SimulationError
-from ethosc.sim.memory import Block, Memory, Span
+from ethosc.sim.memory import Block, ByteRange, Memory
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import Rounding, scale
 
@@ -59,7 +59,7 @@ class ScaleRegister:
 
 @dataclass(slots=True)
 class ScaleRecords:
-    span: Span
+    span: ByteRange
     wide: bool
     rounding: Rounding
 

@@ -8,30 +8,30 @@ from enum import IntEnum
 import numpy as np
 
 from ethosc.errors import SimulationError
-from ethosc.sim.feature_map import FeatureMap, Shape, element_type, require_modest, zero_point
+from ethosc.sim.feature_map import FeatureMap, MapShape, element_type, require_modest, zero_point
 from ethosc.sim.memory import Block
 from ethosc.sim.operation import Machine
 from ethosc.sim.registers import Registers
 
 
-class Storage(IntEnum):
+class StorageMode(IntEnum):
     TILES = 0
     CHAINED = 2
     NONE = 3
 
     @classmethod
-    def decode(cls, registers: Registers, name: str) -> Storage:
+    def decode(cls, registers: Registers, name: str) -> StorageMode:
         if (code := registers[f"{name}_PRECISION"] >> 14) == 1:
             raise SimulationError("3x1 tiles are not modelled")
         return cls(code)
 
 
 def require_in_memory(registers: Registers, name: str) -> None:
-    if Storage.decode(registers, name) is not Storage.TILES:
+    if StorageMode.decode(registers, name) is not StorageMode.TILES:
         raise SimulationError(f"its {name} must be in memory")
 
 
-def map_in_memory(registers: Registers, name: str, shape: Shape, widest: int = 4) -> FeatureMap:
+def map_in_memory(registers: Registers, name: str, shape: MapShape, widest: int = 4) -> FeatureMap:
     require_in_memory(registers, name)
     return FeatureMap.decode(registers, name, shape, widest)
 
@@ -39,12 +39,12 @@ def map_in_memory(registers: Registers, name: str, shape: Shape, widest: int = 4
 @dataclass(slots=True)
 class ChainBuffer:
     number: int
-    shape: Shape
+    shape: MapShape
     dtype: np.dtype
     zero_point: int
 
     @classmethod
-    def decode(cls, registers: Registers, name: str, shape: Shape) -> ChainBuffer:
+    def decode(cls, registers: Registers, name: str, shape: MapShape) -> ChainBuffer:
         require_modest(shape)
         dtype = element_type(registers, name)
         return cls(

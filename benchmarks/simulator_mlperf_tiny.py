@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ethosc.formats import tflite_writer
+from ethosc.export import tflite
 from ethosc.formats.metadata import Metadata
 from ethosc.runtime import LoadedModel
 
@@ -62,7 +62,7 @@ def rewritten(loaded: LoadedModel) -> bytes:
     program = loaded.program
     payload = program.npu_calls[0].payload
     ports = (tuple(each.port for each in side) for side in (program.inputs, program.outputs))
-    return tflite_writer.write(payload, Metadata("", "", "", payload.fast_scratch_size, *ports))
+    return tflite.write(payload, Metadata("", "", "", payload.fast_scratch_size, *ports))
 
 
 def compare(path: Path) -> None:

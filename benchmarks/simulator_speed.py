@@ -17,7 +17,16 @@ import numpy as np
 from ethosc.sim import Simulator
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from tosa_graphs import U55_128, U55_SMALLEST_ARENA, Graph, payload_of, reference, vela
+from tosa_graphs import (
+    U55_128,
+    U55_SMALLEST_ARENA,
+    U85_256,
+    U85_2048,
+    Graph,
+    payload_of,
+    reference,
+    vela,
+)
 
 
 def layer(g, x, channels, size=1, stride=1):
@@ -71,7 +80,10 @@ def long_matmul(g):
 CASES = [
     (mobilenet_v2, U55_128),
     (mobilenet_v2, U55_SMALLEST_ARENA),
+    (mobilenet_v2, U85_256),
+    (mobilenet_v2, U85_2048),
     (resnet_18, U55_128),
+    (resnet_18, U85_2048),
     (long_matmul, U55_128),
 ]
 
@@ -81,7 +93,6 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="compare with the TOSA reference")
     options = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
-        # The weight decoder's process inherits this.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for build, system in CASES:
         g = Graph()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import multiprocessing
 import random
 import resource
@@ -20,14 +21,38 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import tosa_serializer as ts
 from sample_files import sample, sample_pte
-from tosa_graphs import U65_512, vela
+from tosa_graphs import U65_512, U85_128, U85_2048, Graph, payload_of, vela
 
 from ethosc import sim
 from ethosc.errors import Error
+from ethosc.formats.payload import Payload
 from ethosc.runtime import LoadedModel
 
 EDGES = [0, 1, 2, 0x7F, 0x80, 0xFF, 0x100, 0x7FFF, 0x8000, 0xFFFF, 2**31 - 1, 2**31, 2**32 - 1]
+
+
+def u85_features() -> tuple[bytes, list[np.ndarray]]:
+    """A gather, a matrix product, a chain, a resize and kept accumulators."""
+    g = Graph()
+    rows = g.op("GATHER", [g.input((2, 9, 8)), g.input((2, 4), "int32", 0, 8)], shape=(2, 4, 8))
+    zero = g.const(0, "int8")
+    x = g.op("MATMUL", [rows, g.input((2, 8, 16)), zero, zero], shape=(2, 4, 16), dtype="int32")
+    x = g.op("RESHAPE", [g.rescale(x, "int8", 0.003), g.shape([1, 2, 4, 16])], shape=(1, 2, 4, 16))
+    x = g.rescale(g.mul(g.layer(x, 16, (1, 1)), g.input(x.shape)), "int8", 0.01)
+    geometry = [g.shape([4, 2, 4, 2]), g.shape([-1, -1]), g.shape([1, 1])]
+    x = g.op("RESIZE", [x, *geometry], ts.ResizeMode.NEAREST, shape=(1, 4, 8, 16))
+    return g.finish(g.layer(x, 4, (2, 2), stride=(4, 4), pad=(1, 1, 1, 1))), g.sample()
+
+
+@functools.cache
+def streams() -> dict[bytes, tuple[Payload, list[np.ndarray]]]:
+    """By their commands, payloads with inputs for them."""
+    cases = [(each.payload, each.inputs) for each in (sample(), sample(U65_512), sample(U85_2048))]
+    tosa, inputs = u85_features()
+    cases.append((payload_of(vela(tosa, U85_128, cop_format="COP2")), inputs))
+    return {payload.commands: (payload, inputs) for payload, inputs in cases}
 
 
 def originals(ptes: list[bytes]) -> list[tuple[str, bytes]]:
@@ -36,8 +61,8 @@ def originals(ptes: list[bytes]) -> list[tuple[str, bytes]]:
         *((".pte", pte) for pte in ptes),
         (".tflite", sample().tflite),
         (".tflite", by_vela),
-        ("commands", sample().payload.commands),
-        ("commands", sample(U65_512).payload.commands),
+        (".tflite", sample(U85_2048).tflite),
+        *(("commands", commands) for commands in streams()),
     ]
 
 
@@ -65,10 +90,10 @@ def mutate(original: bytes, chance: random.Random) -> bytes:
 
 def exercise(kind: str, data: bytes, original: bytes) -> None:
     if kind == "commands":
-        model = sample() if original == sample().payload.commands else sample(U65_512)
-        payload = replace(model.payload, commands=data, fast_scratch_size=None)
+        payload, inputs = streams()[original]
+        payload = replace(payload, commands=data, fast_scratch_size=None)
         sim.listing(payload)
-        sim.Simulator(payload).run(model.inputs)
+        sim.Simulator(payload).run(inputs)
     else:
         loaded = LoadedModel(data)
         loaded.run([np.broadcast_to(1.0, each.tensor.shape) for each in loaded.program.inputs])

@@ -18,6 +18,7 @@ from ethosc.sim import Simulator
 
 INT48 = "int48"
 DTYPES = {
+    "bool": ts.DType.BOOL,
     "int8": ts.DType.INT8,
     "int16": ts.DType.INT16,
     "int32": ts.DType.INT32,
@@ -63,7 +64,7 @@ _SYSTEM_CONFIGS = {
 }
 
 
-def vela(model: bytes, system: System = U55_128, output: str = "Raw"):
+def vela(model: bytes, system: System = U55_128, output: str = "Raw", cop_format: str = "COP1"):
     """Vela's result for a TOSA or TFLite model."""
     cores = 2 if (system.product, system.macs) == ("U65", 512) else 1
     config = (
@@ -72,7 +73,7 @@ def vela(model: bytes, system: System = U55_128, output: str = "Raw"):
         f"memory_mode_name={system.memory_mode}\n"
     ) + (files("ethosu") / "config_files/Arm/vela.ini").read_text()
     options = (
-        f"[compiler]\noutput_format={output}\nenable_db=true\n"
+        f"[compiler]\noutput_format={output}\nenable_db=true\ncop_format={cop_format}\n"
         f"[scheduler]\noptimize={system.optimise}\narena_size_limit={system.arena}\n"
     )
     kind = "TFLITE" if model[4:8] == b"TFL3" else "TOSA"

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ethosu.vela.ethos_u55_regs.ethos_u55_regs import cmd0, cmd1
-from tosa_graphs import SYSTEMS, U65_512, Graph, payload_of, reference, vela
+from tosa_graphs import SYSTEMS, U65_512, U85_128, Graph, payload_of, reference, vela
 
 from ethosc import sim
 from ethosc.errors import InputError, SimulationError
@@ -184,3 +184,42 @@ def test_scaling_is_exact_past_63_bits():
     for shift in (40, 63):
         got = scale(np.array(values), multiplier, shift, Rounding.NATURAL)
         assert got.tolist() == [(v * multiplier + (1 << shift - 1)) >> shift for v in values]
+
+
+@pytest.mark.parametrize(
+    ("command", "parameter", "message"),
+    [
+        (0x105, 0x4001, "3x1 tiles are not modelled"),
+        (0x105, 0x8001, "its IFM must be in memory"),
+        (0x114, 0x2001, "OFM_PRECISION 0x2001 is not modelled"),
+        (0x122, 0x20, "4x4 kernel decomposition is not modelled"),
+        (0x124, 0x500, "ethos-u85-128 has no micro-block of 4x4"),
+        (0x124, 0x110, "continues sums that the previous operation did not leave"),
+        (0x125, 10, "tanh is not modelled"),
+        (0x125, 8, "its table gives int16, but its output is int8"),
+        (0x12E, 0x02, "weight format 0x2 is not modelled"),
+        (0x12E, 0x01, "weight stream holds"),
+    ],
+)
+def test_a_u85_fault_names_its_operation(network, command, parameter, message):
+    payload = payload_of(vela(network[0], U85_128))
+    operation = first(payload, "conv")
+    with pytest.raises(SimulationError, match=f"operation {operation.index} .*({message})"):
+        Simulator(with_command(payload, operation, command, parameter)).run(network[1])
+
+
+@pytest.mark.parametrize("index", [-1, 11])
+def test_an_index_outside_the_rows(index):
+    g = Graph()
+    y = g.op(
+        "GATHER", [g.input((1, 11, 5)), g.input((1, 2), "int32", index, index)], shape=(1, 2, 5)
+    )
+    with pytest.raises(SimulationError, match="an index outside 0 to 10"):
+        Simulator(payload_of(vela(g.finish(y), U85_128))).run(g.sample())
+
+
+def test_a_32_bit_overflow_on_the_u85_is_refused():
+    g = Graph()
+    x = g.input((1, 1, 1, 16), "int32", low=1 << 30)
+    with pytest.raises(SimulationError, match="its result overflows int32"):
+        Simulator(payload_of(vela(g.finish(g.op("ADD", [x, x])), U85_128))).run(g.sample())

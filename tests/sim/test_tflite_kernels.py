@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ethosu.vela.vela import main as vela_command
 from tflite_models import run_reference, single_operator, tensor
-from tosa_graphs import vela
+from tosa_graphs import U55_128, U85_128, vela
 
 from ethosc.errors import SimulationError
 from ethosc.runtime import simulate
@@ -17,9 +17,11 @@ def full_range(dtype, seed=0):
     return np.random.default_rng(seed).integers(limits.min, limits.max, SHAPE, dtype, True)
 
 
-def assert_exact(model, *inputs):
-    (got,) = simulate(bytes(vela(model, output="TFLite").model), inputs)
-    np.testing.assert_array_equal(got, run_reference(model, list(inputs))[0], strict=True)
+def assert_exact(model, *inputs, systems=(U55_128, U85_128)):
+    (wanted,) = run_reference(model, list(inputs))
+    for system in systems:
+        (got,) = simulate(bytes(vela(model, system, "TFLite").model), inputs)
+        np.testing.assert_array_equal(got, wanted, str(system), strict=True)
 
 
 @pytest.mark.parametrize("name", ["Add", "Sub", "Mul"])
@@ -32,7 +34,7 @@ def test_arithmetic(name, dtype, zero):
     assert_exact(model, full_range(dtype), full_range(dtype, 1))
 
 
-@pytest.mark.parametrize("scale", [0.02, 0.2])
+@pytest.mark.parametrize("scale", [0.02, 0.2, 1.0])
 def test_softmax(scale):
     x, y = tensor("x", SHAPE, "int8", scale), tensor("y", SHAPE, "int8", 1 / 256, -128)
     assert_exact(single_operator("SOFTMAX", [x], y, "SoftmaxOptions", beta=1.0), full_range("int8"))

@@ -100,6 +100,12 @@ def wait_after_gather():
 
 
 @case
+def merge_through_int32():
+    wide = rescale(ir.Copy()(tensor(1, 1, 2, 24, dtype=INT16)), 1, INT32)
+    return Case([rescale(wide, 9, INT32)], U85)
+
+
+@case
 def widen_as_product():
     pooled = ir.MaxPool(Span(2), Span(2))(tensor(1, 4, 4, 16))
     return Case([rescale(pooled, 100, INT16)], U85)
@@ -126,6 +132,15 @@ def copy_joined():
 @case
 def keep_saturation():
     return Case([rescale(summed(tensor(1, 4, 4, 16), 1, INT8), 0.3)])
+
+
+@case
+def keep_table_narrowing():
+    table = ir.Table(np.arange(-256, 257, dtype=np.int16))
+    wide = ir.reshape(table(tensor(1, 21, 41, 8, dtype=INT16)), 1, 41, 21, 8)
+    shared = ir.Rescale(0, Requant.unit(INT8, 63))(wide)
+    difference = ir.Add((1, -1), (0, 91), Requant.of(0.8, 0, INT8))(shared, shared)
+    return Case([difference], symptom=BAD_ACCESS)
 
 
 @case

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ethosc import ir
 from ethosc.ir import INT8, INT16, INT32, Node
 from ethosc.transform.rewrite import Uses
@@ -22,6 +24,22 @@ def rescales_result_apart(x: Node) -> bool:
     return isinstance(x.op, ir.Rescale) and rescales_operands_apart(x)
 
 
+def merge_through_int32(node: Node[ir.Rescale], uses: Uses) -> Node | None:
+    """Vela makes one of two rescales with int32 between them, if either is a cast. Doing that
+    first lets the other workarounds see the rescale that Vela will see."""
+    (x,), out = node.inputs, node.op.out
+    inner = ir.past_reshape(x).match(ir.Rescale)
+    if not inner or inner.dtype is not INT32 or uses(x) > 1 or uses(inner) > 1:
+        return None
+    if not inner.op.out.is_unit:
+        if not out.is_unit:
+            return None
+        if inner.op.out.per_channel:
+            return with_copies(node, lambda _: True)
+        out = replace(inner.op.out, zero_point=out.zero_point, dtype=out.dtype)
+    return ir.Rescale(inner.op.zero_point, out)(ir.reshape(inner.inputs[0], *x.shape))
+
+
 def keep_saturation(node: Node, uses: Uses) -> Node | None:
     """Vela fuses two scalings if either is 1, and so no longer saturates between them."""
     rescale = node.match(ir.Rescale)
@@ -35,6 +53,14 @@ def keep_saturation(node: Node, uses: Uses) -> Node | None:
         return out.is_unit or bool(rescale and rescale.op.out.is_unit and not out.zero_point)
 
     return with_copies(node, fuses)
+
+
+def keep_table_narrowing(node: Node[ir.Rescale], uses: Uses) -> Node | None:
+    """In TOSA, an int16 table ends in a rescale. Vela fuses a cast into that one instead of fusing
+    it into the table, and repeats it in the wrong shape if the result is reshaped and shared."""
+    if not node.op.out.is_unit or node.op.zero_point:
+        return None
+    return with_copies(node, lambda x: x.match(ir.Table) and x.dtype is INT16)
 
 
 def separate_shared_rescale(node: Node, uses: Uses) -> Node | None:

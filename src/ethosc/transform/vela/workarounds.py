@@ -30,11 +30,13 @@ WORKAROUNDS = (
     Workaround(gathers.wait_before_gather),
     Workaround(gathers.wait_after_gather),
     # One rule may bring about what another avoids, so these run together until none applies.
+    Workaround(rescales.merge_through_int32, (ir.Rescale,)),
     Workaround(rescales.widen_as_product, (ir.Rescale,), lambda limits: limits.scales_every_result),
     Workaround(folding.copy_slices, (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Upscale, ir.Gather)),
     Workaround(folding.copy_before_rescale, (ir.Rescale, ir.Add)),
     Workaround(folding.copy_joined, (ir.Concat, ir.Pad)),
     Workaround(rescales.keep_saturation, (ir.Rescale, ir.Add)),
+    Workaround(rescales.keep_table_narrowing, (ir.Rescale,)),
     Workaround(rescales.separate_shared_rescale, (ir.Binary, ir.Copy, ir.Slice)),
     Workaround(rescales.keep_operand_scales, (ir.Add,)),
     Workaround(rescales.cast_as_product, (ir.Rescale,)),

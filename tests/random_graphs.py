@@ -157,6 +157,8 @@ def binary(d, x):
     if kind == 0:
         return d.r.choice([ir.Maximum, ir.Minimum])()(a, b)
     if x.dtype is INT32:
+        peaks = (int(np.abs(d.value(operand), dtype=np.int64).max()) for operand in (a, b))
+        ir.require(max(peaks) < 2**23, "TOSA leaves an overflow undefined")
         add = ir.Add((1, d.r.choice([1, -1])), (0, 0), Requant.unit(INT32))
         return add(a, b) if kind == 1 else ir.Mul((0, 0), Requant.of(2**-17, 0, INT32))(a, b)
     if kind == 1:
@@ -224,6 +226,7 @@ def interpolate(d, x):
 THEMES = [
     [binary, binary, binary, table, table, table, rescale, clamp, reshape],
     [binary, binary, rescale, round_trip, reshape, convolution, max_pool],
+    [rescale, rescale, rescale, reshape, binary, table, max_pool, narrow, concat],
     [convolution, convolution, binary, table, max_pool, narrow, narrow],
     [gather, binary, convolution, concat, reshape, table],
 ]

@@ -105,7 +105,8 @@ def test_an_empty_output_is_no_trouble():
 
 
 def test_a_changed_input_is_noted():
-    report = built(lambda x, h: h.copy_(h * 0.5 + x) * 2, samples_for((4,), (4,))).report
+    module = Fn(lambda x, h: h.copy_(h * 0.5 + x) * 2)
+    report = ethosc.compile(module, samples_for((4,), (4,))).report
     assert "does not write that back" in report.notes[0]
 
 

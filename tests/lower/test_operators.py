@@ -6,10 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from witness import U85, Fn, check, check_other_forms, samples_for
 
+import ethosc
 from ethosc import ir
-from ethosc.pipeline.options import Options
-from ethosc.pipeline.stages import build
-from ethosc.target import resolve
 
 torch.manual_seed(0)
 LARGE = {
@@ -159,6 +157,6 @@ def test_core_aten_programs_are_whole_too():
     model = nn.Sequential(*layers, nn.Linear(72, 9), nn.LayerNorm(9), nn.Softmax(-1)).eval()
     samples = samples_for((1, 3, 8, 8))
     exported = torch.export.export(model, samples[0]).run_decompositions()
-    report = build(exported, samples, None, Options(resolve()), []).report
+    report = ethosc.compile(exported, samples).report
     assert report.fully_delegated
     assert report.errors[0].sqnr_db > 25

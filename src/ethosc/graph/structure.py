@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import torch
 from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten, is_dynamic, leaves
+from ethosc.graph.squares import is_steep, squared, sums_of_squares
 from ethosc.graph.traits import Trait
 
 
@@ -16,10 +17,20 @@ class Structure:
         self.model = model
         self.source: dict[Call, Call] = {}
         """For each call that is a pointwise function of one tensor, the earliest such tensor."""
-        for call in model.calls:
-            if source := self._source(call):
-                self.source[call] = source
+        self.squares: set[Call] = set()
+        """The steps from squares to a sum of them that a steep function reads."""
+        self._find_sources()
+        steep = [x for x in self.source if is_steep(x) and not (x.scope and x.scope.stays_float)]
+        if steep and (found := sums_of_squares(model, map(self.source.__getitem__, steep))):
+            self.squares = found
+            self._find_sources()
         self.sources = set(self.source.values())
+
+    def _find_sources(self) -> None:
+        self.source.clear()
+        for call in self.model.calls:
+            if call not in self.squares and (source := self._source(call)):
+                self.source[call] = source
 
     def _source(self, call: Call) -> Call | None:
         if not call.has(Trait.POINTWISE) or not _has_levels(call) or call.op is aten.clone.default:
@@ -59,6 +70,41 @@ class Structure:
         if source is None or call in self.model.results:
             return False
         return all(self.source.get(user) is source for user in self.model.users[call])
+
+    def is_unrounded(self, call: Call) -> bool:
+        """Whether the call is only ever read as an exact sum of squares, and so needs no range."""
+        if call not in self.squares or call in self.model.results:
+            return False
+        return all(
+            self.source.get(user) is call or (user in self.squares and squared(user) is None)
+            for user in self.model.users[call]
+        )
+
+    def moved_on_cpu(self, computed: Set[Call]) -> set[Call]:
+        """The moves and joins that are no reason to call the NPU, if the CPU has `computed` these.
+
+        Their results stay on the CPU, and at least some of their data is there already.
+        """
+        model, inputs = self.model, set(self.model.inputs)
+        leaving: dict[Call, None] = {}
+        for call in reversed(model.calls):
+            stays = all(user in computed or user in leaving for user in model.users[call])
+            if stays and call not in computed and _only_moves(call):
+                leaving[call] = None
+        made, found = set(computed), set()
+        for call in reversed(leaving):
+            if any(x in made for x in call.inputs):
+                made.add(call)
+                found.add(call)
+            elif call.has(Trait.SELECTS) and all(x in inputs or x in found for x in call.inputs):
+                found.add(call)
+        return found
+
+
+def _only_moves(call: Call) -> bool:
+    """A copy is where a quantized program rounds again."""
+    joins = call.has(Trait.JOINS) and not call.has(Trait.POINTWISE)
+    return joins or call.has(Trait.SELECTS) or call.op is aten.clone.default
 
 
 def _has_levels(call: Call) -> bool:

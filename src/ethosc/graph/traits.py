@@ -23,6 +23,7 @@ class Trait(enum.Flag):
     CLAMPS = enum.auto()
     STEEP = enum.auto()
     """Near zero, it turns a small rounding error into a large one."""
+    LOGARITHM = enum.auto()
     INVERTS = enum.auto()
     """Its result may span many magnitudes."""
     HOMOGENEOUS = enum.auto()

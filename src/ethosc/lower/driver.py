@@ -6,7 +6,7 @@ that tensor, and becomes one table when something else needs its result.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,12 +17,14 @@ from torch import Tensor
 from ethosc import ir
 from ethosc.graph.model import INPUT, Call, map_leaves
 from ethosc.graph.qparams import QParams
+from ethosc.graph.squares import squared
 from ethosc.graph.storage import Storage
 from ethosc.graph.traits import Trait
-from ethosc.ir import INT32
+from ethosc.ir import INT16, INT32
 from ethosc.lower.arithmetic import add, convert
 from ethosc.lower.registry import RULES, Context
-from ethosc.lower.tables import levels, tabulate
+from ethosc.lower.squares import Power, lower_step, square
+from ethosc.lower.tables import levels, small_float, tabulate, without_gap
 from ethosc.lower.value import Unsupported, Value
 from ethosc.target import Limits
 
@@ -35,6 +37,8 @@ class _Function:
 
     source: Value
     results: Tensor
+    steps: np.ndarray | None = None
+    """If the source is a sum of squares as a `small_float`, what its levels stand for."""
 
 
 class Lowering:
@@ -48,6 +52,8 @@ class Lowering:
         """By the identity of the origin that each call's nodes carry."""
         self._values: dict[Call, Value] = {}
         self._functions: dict[Call, _Function] = {}
+        self._powers: dict[Call, Power] = {}
+        self._floats: dict[Call, _Function] = {}
         self._origins: list[ir.Origin] = []
 
     def lower(self, call: Call) -> None:
@@ -57,7 +63,10 @@ class Lowering:
         if call.dtype is not None and not call.numel():
             raise Unsupported("its result is empty")
         structure = self.storage.structure
-        if call in structure.source:
+        if call in structure.squares:
+            self._powers[call] = self._by_power_rule(call)
+            self._attribute(call, self._powers[call].value)
+        elif call in structure.source:
             self._functions[call] = self._extend(call)
             if structure.is_inside_table(call):
                 return
@@ -77,6 +86,8 @@ class Lowering:
         if call not in self._values:
             if call in self._functions:
                 self._keep(call, self._tabulate(call, self._functions[call]))
+            elif call in self._powers:
+                self._keep(call, self._powers[call].rounded(self._context(call).out))
             else:
                 self._values[call] = self._enter(call)
         return self._values[call]
@@ -87,11 +98,14 @@ class Lowering:
         return self.orders.get(call, usual) if call.op == INPUT else usual
 
     def _keep(self, call: Call, value: Value) -> None:
+        self._attribute(call, value)
+        self._values[call] = value
+
+    def _attribute(self, call: Call, value: Value) -> None:
         ir.require(value.shape == call.shape, f"{call.op} was lowered to the wrong shape")
         self._origins.append(origin := ir.Origin(**vars(call.origin)))
         self.calls[id(origin)] = call
         value.node.attribute(origin)
-        self._values[call] = value
 
     def _enter(self, call: Call) -> Value:
         quant = self.storage.entering(call)
@@ -126,14 +140,9 @@ class Lowering:
         ):
             raise Unsupported("the NPU has no int64")
 
-        def argument(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                return (leaf.float() if leaf.is_floating_point() else leaf).numpy()
-            return self.value(leaf) if isinstance(leaf, Call) else leaf
-
-        quant, weights = self.storage.of(call), self.storage.weights.get(call)
-        context = Context(call.op, call.shape, call.dtype, quant, self.limits, weights)
-        args, kwargs = map_leaves(argument, (call.args, call.kwargs))
+        context = self._context(call)
+        quant, weights = context.quant, context.weights
+        args, kwargs = _arguments(call, self.value)
         if weights and weights.remainder:
             wide = replace(context, quant=context.out.wide)
             first, second = (
@@ -148,6 +157,32 @@ class Lowering:
             raise Unsupported(f"the NPU has no {call.dtype}")
         return result
 
+    def _context(self, call: Call) -> Context:
+        quant, weights = self.storage.of(call), self.storage.weights.get(call)
+        return Context(call.op, call.shape, call.dtype, quant, self.limits, weights)
+
+    def _by_power_rule(self, call: Call) -> Power:
+        if (x := squared(call)) is not None:
+            return square(self.value(x))
+        if not all(x in self._powers for x in call.inputs):
+            raise Unsupported("a part of its input is computed on the CPU")
+        args, kwargs = _arguments(call, self._powers.__getitem__)
+        return lower_step(self._context(call), *args, **kwargs)
+
+    def _identity(self, source: Call) -> _Function:
+        """Each level of a source, with its meaning."""
+        if power := self._powers.get(source):
+            if source not in self._floats:
+                code, steps = small_float(power.value, 0, power.most)
+                real = torch.from_numpy(steps[:-1] * power.step + power.offset)
+                self._floats[source] = _Function(Value(code, QParams(1.0, 0, INT16)), real, steps)
+            return self._floats[source]
+        stored = self.value(source)
+        if stored.dtype is INT32:
+            raise Unsupported("the NPU has no tables of int32")
+        real = torch.from_numpy(stored.quant.dequantize(levels(stored.dtype)))
+        return _Function(stored, real if source.is_float else real.long())
+
     def _extend(self, call: Call) -> _Function:
         """The function so far, with one more op."""
         known = [self._functions.get(x) for x in call.inputs]
@@ -158,17 +193,13 @@ class Lowering:
             if len(set(call.inputs)) > 1:
                 raise Unsupported("a part of its input is computed on the CPU")
             source = call.inputs[0]
-        stored = next((f.source for f in known if f and source not in call.inputs), None)
-        stored = stored or self.value(source)
-        if stored.dtype is INT32:
-            raise Unsupported("the NPU has no tables of int32")
-        real = torch.from_numpy(stored.quant.dequantize(levels(stored.dtype)))
-        real = (real if source.is_float else real.long()).to(source.dtype)
+        start = next((f for f in known if f and source not in call.inputs), None)
+        start = start or self._identity(source)
 
         def operand(x: Call) -> Tensor:
-            return real if x is source else self._rounded(x)
+            return start.results.to(source.dtype) if x is source else self._rounded(x)
 
-        return _Function(stored, call.compute(operand).flatten())
+        return replace(start, results=call.compute(operand).flatten())
 
     def _rounded(self, call: Call) -> Tensor:
         """A step that a quantized program rounds is rounded here too."""
@@ -187,4 +218,17 @@ class Lowering:
                 raise Unsupported("its result is not quantized")
             quant = QParams.covering(finite.min(), finite.max(), function.source.dtype)
         exactly = not call.is_float or (owner is not None and owner.has(Trait.JOINS))
+        if function.steps is not None:
+            results = without_gap(results, function.steps, quant)
         return tabulate(function.source, results, quant, exactly=exactly)
+
+
+def _arguments(call: Call, computed: Callable[[Call], Any]) -> tuple[Any, Any]:
+    """As a rule takes them."""
+
+    def argument(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return (leaf.float() if leaf.is_floating_point() else leaf).numpy()
+        return computed(leaf) if isinstance(leaf, Call) else leaf
+
+    return map_leaves(argument, (call.args, call.kwargs))

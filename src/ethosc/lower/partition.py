@@ -13,7 +13,6 @@ from ethosc.graph.qparams import QParams
 from ethosc.graph.signature import Signature
 from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
-from ethosc.graph.traits import Trait
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.driver import Lowering
 from ethosc.lower.program import BoundaryTensor, Partition
@@ -64,14 +63,7 @@ def _stages(structure: Structure, reasons: Mapping[Call, str]) -> dict[Call, tup
     model = structure.model
     on_cpu = {*reasons, *model.inputs}
     if reasons:
-        # Moving data that is on the CPU before and after is no reason to call the NPU.
-        moves: dict[Call, None] = {}
-        for call in model.calls:
-            if call.has(Trait.SELECTS) and all(x in on_cpu or x in moves for x in call.inputs):
-                moves[call] = None
-        for call in reversed(moves):
-            if all(user in on_cpu for user in model.users[call]):
-                on_cpu.add(call)
+        on_cpu |= structure.moved_on_cpu(reasons.keys())
     stages: dict[Call, tuple[int, bool]] = {}
     for call in model.calls:
         on_npu = call not in on_cpu

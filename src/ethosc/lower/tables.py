@@ -158,13 +158,11 @@ def exponential(x: Node, step: float) -> Value:
     return Value(_knots(samples)(x), quant)
 
 
-def of_total(
-    x: Value, least: int, most: int, function: Callable[[np.ndarray], np.ndarray], out: QParams
-) -> Value:
-    """A function of an int32 between `least` and `most` steps, precise at every magnitude.
+def small_float(x: Value, least: int, most: int) -> tuple[Node, np.ndarray]:
+    """An int32 between `least` and `most` steps, written with its exponent above its leading bits.
 
-    The int32 is first written as a small float, with its exponent above its leading bits. That is
-    an int16 on which a table has as many knots in each octave.
+    That is an int16 on which a table has as many knots in each octave. With it come the steps that
+    each of its levels stands for, and those of one level more.
     """
     lowest = least.bit_length() - 1
     bits = min(16 - (most.bit_length() - lowest - 1).bit_length(), 13)
@@ -179,9 +177,24 @@ def of_total(
     exponent = less(30 - lowest - (1 << (15 - bits)), INT16)
     gains, step = ir.add_gains(1, -(1 << bits), INT16)
     code = ir.Add(gains, (0, 0), Requant.of(step, 0, INT16))(leading, exponent)
-    octave, fraction = np.divmod(np.arange(513) * _SEGMENT / (1 << bits), 1)
+    octave, fraction = np.divmod(np.arange(2**16 + 1) / (1 << bits), 1)
     steps = 2.0 ** (octave + lowest) * (1 + fraction)
+    return code, np.where(steps < 1, 0, steps)
+
+
+def of_total(
+    x: Value, least: int, most: int, function: Callable[[np.ndarray], np.ndarray], out: QParams
+) -> Value:
+    """A smooth function of an int32 between `least` and `most` steps, precise at any size."""
+    code, steps = small_float(x, least, most)
     with np.errstate(all="ignore"):
-        results = _defined(function(np.where(steps < 1, 0, steps) * x.quant.scale))
+        results = _defined(function(steps[::_SEGMENT] * x.quant.scale))
     table = _knots(np.clip(results, out.low, out.high) / out.wide.scale)
     return convert(Value(table(code), out.wide), out)
+
+
+def without_gap(results: np.ndarray, steps: np.ndarray, out: QParams) -> np.ndarray:
+    """No int32 lies between 0 and 1, so a function of a `small_float` need not jump there."""
+    results, gap = np.clip(_defined(results), out.low, out.high), np.count_nonzero(steps == 0)
+    results[:gap] = np.linspace(results[0], results[gap], gap, endpoint=False)
+    return results

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.model import INPUT, Call, aten, is_dynamic
+from ethosc.graph.squares import is_steep, squared, steps_to
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
+from ethosc.lower.registry import is_supported
 
 # A score below this is a mask, not a value that the range must hold.
 MASKED = -1e3
@@ -41,7 +43,10 @@ def plan(structure: Structure) -> dict[Call, RangeSpec]:
     margins: dict[Call, float] = {}
     whole: set[Call] = set()
     for call in model.calls:
-        if call.has(Trait.STEEP) or (call.op is aten.pow.Tensor_Scalar and call.args[1] < 1):
+        if call.has(Trait.LOGARITHM) and (total := structure.source.get(call)) in structure.squares:
+            # A logarithm shows the quietest terms as plainly as the loudest.
+            wide.update(filter(None, map(squared, steps_to([total]))))
+        elif is_steep(call):
             wide |= _before(call, lambda x: x.has(Trait.LINEAR | Trait.CLAMPS), structure)
         elif call.has(Trait.SOFTMAX):
             earlier = _before(
@@ -55,6 +60,8 @@ def plan(structure: Structure) -> dict[Call, RangeSpec]:
             whole |= _before(call, lambda x: False, structure)
         elif call.has(Trait.NORM) and _is_scaled_next(call, structure):
             wide.add(call)
+    # The CPU does not round these. A quantized program must, and int16 costs it nothing there.
+    wide |= {call for call in _moved_on_cpu(structure) if owner.get(call) is call}
     inverses = {call for call in model.calls if call.has(Trait.INVERTS)}
     wide, whole, inverses = (
         {owner[x] for x in calls if x in owner} for calls in (wide, whole, inverses)
@@ -76,8 +83,9 @@ def range_owners(structure: Structure) -> dict[Call, Call]:
     model = structure.model
     owner: dict[Call, Call] = {}
     waiting: dict[Call, list[Call]] = {}
+    on_cpu = _moved_on_cpu(structure)
     for call in model.calls:
-        if not call.is_float or call.is_static:
+        if not call.is_float or call.is_static or structure.is_unrounded(call):
             continue
         sharers = [x for source in dict.fromkeys(call.inputs) for x in waiting.pop(source, [])]
         user = model.only_user(call)
@@ -87,11 +95,24 @@ def range_owners(structure: Structure) -> dict[Call, Call]:
             owner.update(dict.fromkeys([*sharers, call], call))
         elif not sharers and structure.is_inside_table(call):
             continue
-        elif user and _defers(call, user, structure, bool(sharers)):
+        elif user and _defers(call, user, structure, on_cpu):
             waiting[call] = [*sharers, call]
         else:
             owner.update(dict.fromkeys([*sharers, call], call))
     return owner
+
+
+def _moved_on_cpu(structure: Structure) -> set[Call]:
+    """As far as can be told before lowering: what only moves the results of ops with no rule."""
+    computed = {
+        call
+        for call in structure.model.calls
+        if call.inputs
+        and not call.is_static
+        and (not is_supported(call.op) or (call.scope and call.scope.stays_float))
+    }
+    moved = structure.moved_on_cpu(computed) if computed else set()
+    return {call for call in moved if call.is_float}
 
 
 def _keeps_range(call: Call) -> bool:
@@ -99,9 +120,11 @@ def _keeps_range(call: Call) -> bool:
     return selects and is_dynamic(call.args[0]) and not (call.scope and call.scope.stays_float)
 
 
-def _defers(call: Call, user: Call, structure: Structure, shared: bool) -> bool:
+def _defers(call: Call, user: Call, structure: Structure, on_cpu: set[Call]) -> bool:
     """An input keeps the range that the user's data has, unless it is only joined to others."""
     if call.group is not None or not structure.passes_range(call, user):
+        return False
+    if user in on_cpu and user.has(Trait.JOINS):
         return False
     return call.op != INPUT or (user.has(Trait.JOINS) and len(user.inputs) > 1)
 

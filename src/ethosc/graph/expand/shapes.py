@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ethosc.graph.expand.parts import cat as cat
+from ethosc.graph.expand.parts import narrow
 from ethosc.graph.expand.registry import expands
 from ethosc.graph.model import Call, apply, aten, describe, map_leaves
-
-
-def cat(parts: list[Any], dim: int) -> Any:
-    parts = [part for part in parts if part.numel()] or parts[:1]
-    return parts[0] if len(parts) == 1 else apply(aten.cat.default, parts, dim)
 
 
 def stack(parts: list[Any], dim: int) -> Any:
@@ -81,14 +78,22 @@ def _expand(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 def _slice(op: Any, x: Call, dim: int, start: int | None, end: int | None, step: int) -> Any:
     chosen = range(x.shape[dim])[start:end:step]
     if step == 1 or len(chosen) == 1:
-        return x.narrow(dim, chosen.start, len(chosen))
+        return narrow(x, dim, chosen.start, len(chosen))
+    span = narrow(x, dim, chosen.start, chosen[-1] + 1 - chosen.start) if chosen else x
+    if span is not x and (not isinstance(span, Call) or span.inputs != [x]):
+        return apply(aten.slice.Tensor, span, dim, 0, span.shape[dim], step)
     return apply(aten.slice.Tensor, x, dim, chosen.start, chosen.stop, step)
+
+
+@expands(aten.narrow.default, aten.narrow_copy.default)
+def _narrow(op: Any, x: Call, dim: int, start: int, length: int) -> Any:
+    return narrow(x, dim, start + x.shape[dim] * (start < 0), length)
 
 
 @expands(aten.select.int, aten.select_copy.int)
 def _select(op: Any, x: Call, dim: int, index: int) -> Any:
     dim %= x.ndim
-    return x.narrow(dim, index % x.shape[dim], 1).reshape(*x.shape[:dim], *x.shape[dim + 1 :])
+    return narrow(x, dim, index % x.shape[dim], 1).reshape(*x.shape[:dim], *x.shape[dim + 1 :])
 
 
 @expands(aten.unbind.int, aten.unbind_copy.int)
@@ -103,7 +108,7 @@ def _unbind(op: Any, x: Call, dim: int) -> Any:
 def _split(op: Any, x: Call, how: Any, dim: int) -> Any:
     sizes = [part.shape[dim] for part in describe(op, (x, how, dim), {})]
     starts = itertools.accumulate(sizes, initial=0)
-    return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+    return [narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 @expands(aten.cat.default, aten.concat.default, aten.concatenate.default)

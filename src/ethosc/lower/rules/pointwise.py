@@ -17,5 +17,9 @@ declare(
     aten.clamp_min.default, aten.clamp_max.default,
 )  # fmt: skip
 declare(Trait.HOMOGENEOUS, aten.relu.default, aten.leaky_relu.default)
-declare(Trait.STEEP, aten.sqrt.default, aten.log.default, aten.log2.default, aten.log10.default)
+declare(Trait.STEEP, aten.sqrt.default)
+declare(
+    Trait.STEEP | Trait.LOGARITHM,
+    aten.log.default, aten.log2.default, aten.log10.default, aten.log1p.default,
+)  # fmt: skip
 declare(Trait.STEEP | Trait.INVERTS, aten.reciprocal.default, aten.rsqrt.default)

@@ -1,0 +1,76 @@
+"""Finds the sums of squares that a root or a logarithm is taken of.
+
+Squaring doubles the bits that a tensor needs and the root halves them again, so what lies between
+is never rounded to a calibrated range. It is computed in int32: see `lower.squares`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from ethosc.graph.model import Call, Model, aten, is_dynamic
+from ethosc.graph.traits import Trait
+from ethosc.ir import postorder
+
+_TOTALS = (aten.sum.dim_IntList, aten.mean.dim)
+_FILTERS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default)
+
+
+def squared(call: object) -> Call | None:
+    """x, if the call is x times itself."""
+    if not isinstance(call, Call) or not call.is_float or not call.args:
+        return None
+    is_square = (
+        call.op is aten.square.default
+        or (call.op is aten.pow.Tensor_Scalar and call.args[1] == 2)
+        or (call.op is aten.mul.Tensor and call.args[0] is call.args[1])
+    )
+    return call.args[0] if is_square and is_dynamic(call.args[0]) else None
+
+
+def is_steep(call: Call) -> bool:
+    return call.has(Trait.STEEP) or (call.op is aten.pow.Tensor_Scalar and call.args[1] < 1)
+
+
+def sums_of_squares(model: Model, wanted: Iterable[Call]) -> set[Call]:
+    """Those of `wanted` that add up squares, with each step to them from the squares on."""
+    adds_up: dict[Call, bool] = {}
+    for call in model.calls:
+        if not call.is_float or call.quant or (call.scope and call.scope.stays_float):
+            continue
+        if (x := squared(call)) is not None:
+            if x.is_float:
+                adds_up[call] = False
+        elif call.inputs and all(x in adds_up for x in call.inputs) and _stays_positive(call):
+            combines = len(call.inputs) > 1 or call.op in (*_TOTALS, *_FILTERS)
+            adds_up[call] = combines or adds_up[call.inputs[0]]
+    return set(steps_to(call for call in wanted if adds_up.get(call)))
+
+
+def steps_to(totals: Iterable[Call]) -> list[Call]:
+    """Sums of squares, and the calls before them as far back as the squares."""
+    return postorder(totals, lambda call: [] if squared(call) else call.inputs)
+
+
+def _stays_positive(call: Call) -> bool:
+    """But for a constant that is added, which is kept apart from the sum."""
+    if call.op in _TOTALS or call.has(Trait.MOVES):
+        return True
+    if call.op is aten.add.Tensor:
+        gain = call.kwargs.get("alpha", 1)
+    elif len(call.inputs) > 1:
+        return False
+    elif call.op in _FILTERS and call.args[0] is call.inputs[0]:
+        gain = call.args[1]
+    elif call.op in (aten.mul.Tensor, aten.addcmul.default):
+        gain = next(x for x in call.args[::-1] if not isinstance(x, Call))
+    else:
+        return False
+    broadcasts = call.op not in _FILTERS and len(call.inputs) == 1
+    if broadcasts and call.shape != call.inputs[0].shape:
+        return False
+    constants = (x for x in call.args[:3] if x is not None and not isinstance(x, Call))
+    finite = all(bool(torch.as_tensor(x).isfinite().all()) for x in constants)
+    return finite and bool((torch.as_tensor(gain) >= 0).all())

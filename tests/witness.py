@@ -21,6 +21,7 @@ from ethosc.pipeline.regions import CompiledRegion, prepared
 from ethosc.pipeline.stages import build
 from ethosc.pipeline.verify import WORKED_AROUND
 from ethosc.pipeline.verify import check as check_bytes
+from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.transform.legalize import first_form, legalize
 from ethosc.tune import Trial
@@ -77,7 +78,8 @@ def source_of(module, sample):
 
 def built(module, samples, target=U55, wide=False, **options):
     """The compile, short of writing a file. Its first choice has passed the check on its bytes."""
-    options = Options(resolve(target), precision=INT16 if wide else INT8, **options)
+    quant = QuantConfig(INT16 if wide else INT8)
+    options = Options(resolve(target), quant=quant, **options)
     result = build(source_of(module, samples[0]), samples, options, [])
     assert not any(WORKED_AROUND in note for note in result.report.notes), result.report.notes
     return result

@@ -15,6 +15,7 @@ from ethosc.pipeline import diagnostics
 from ethosc.pipeline.options import PRECISIONS, Options, Progress, byte_count, choice, number
 from ethosc.pipeline.result import Result
 from ethosc.pipeline.stages import build
+from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.tune import Goal
 
@@ -32,7 +33,7 @@ def compile(
     example_inputs: Any = None,
     optimise: str = "performance",
     sram_budget: int | str | None = None,
-    precision: str | Mapping[str | type, str] = "int8",
+    precision: str | Mapping[str | type, str] = "auto",
     min_sqnr: float | None = None,
     weight_loss: float | None = None,
     input_layout: str = "model",
@@ -48,7 +49,7 @@ def compile(
 
     Raises `ethosc.Error` if the input is bad, or the model cannot meet what was asked.
     """
-    by_module = dict(precision) if isinstance(precision, Mapping) else {}
+    by_module = dict(precision) if isinstance(precision, Mapping) else {"": precision}
     if not all(isinstance(key, str | type) for key in by_module):
         raise InputError("precision's keys must be module paths, class names or classes")
     if progress is not None and not callable(progress):
@@ -62,12 +63,15 @@ def compile(
             byte_count("the SRAM budget", sram_budget),
         ),
         io=choice("io", io, {"float": None, **PRECISIONS}),
-        precision=choice(
-            "precision", "int8" if isinstance(precision, Mapping) else precision, PRECISIONS
+        quant=QuantConfig(
+            choice("precision", by_module.pop("", "auto"), {"auto": None, **PRECISIONS}),
+            {
+                key: choice("a module's precision", value, {**PRECISIONS, "float": None})
+                for key, value in by_module.items()
+            },
+            number("min_sqnr", min_sqnr),
+            number("weight_loss", weight_loss, least=0),
         ),
-        by_module={key: choice("precision", value, PRECISIONS) for key, value in by_module.items()},
-        min_sqnr=number("min_sqnr", min_sqnr),
-        weight_loss=number("weight_loss", weight_loss, least=0),
         nhwc=choice("input_layout", input_layout, {"model": False, "nchw": False, "nhwc": True}),
         pixels=(_numbers(mean, 0.0), _numbers(std, 1.0)) if pixels else None,
         state=state or {},
@@ -82,7 +86,7 @@ def compile(
     notes: list[str] = []
     data = SampleReader(calibration, notes, mean=mean, std=std)
     source = import_model(model, example_inputs, data, notes)
-    samples = (sample.inputs for sample in data.read(source.signature.inputs))
+    samples = (sample.inputs for sample in data.read(source.signature.arguments))
     artifact = build(source, samples, options, notes).artifact
     diagnostics.warn(artifact.report)
     return Result(artifact)

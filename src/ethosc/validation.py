@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,28 +14,25 @@ import torch
 from torch import Tensor
 
 from ethosc.data.samples import SampleReader
-from ethosc.errors import InputError
+from ethosc.errors import CompileWarning, InputError
 from ethosc.export.artifact import Delegate
 from ethosc.formats.metadata import Port
 from ethosc.graph.camera import as_camera_gives
 from ethosc.graph.fold import fold
-from ethosc.graph.model import Model
 from ethosc.graph.qparams import QParams
 from ethosc.graph.signature import Signature
-from ethosc.graph.structure import Structure
-from ethosc.importers import import_model
+from ethosc.importers import Source, import_model
 from ethosc.ir import INT16, DType
 from ethosc.lower.program import Partition
-from ethosc.pipeline import reporting
 from ethosc.pipeline.evaluator import as_array
+from ethosc.pipeline.findings import blamed
 from ethosc.pipeline.options import Options, Progress
 from ethosc.pipeline.result import Result
-from ethosc.pipeline.stages import KEPT_SAMPLES
 from ethosc.quantize.candidate import Candidate
-from ethosc.quantize.outputs import output_parts
+from ethosc.quantize.outputs import meter_for
+from ethosc.quantize.samples import MAX_FIT, Samples
 from ethosc.quantize.statistics import Statistics
 from ethosc.report import Validation
-from ethosc.report.accuracy import Meter
 from ethosc.report.data import Blame
 from ethosc.runtime import LoadedModel, ModelFile
 from ethosc.runtime.kernels import dequantize
@@ -50,26 +48,35 @@ class _Compiled:
         self._program, self._simulator = program, functools.cache(Simulator)
         self.metadata = next((x.metadata for x in program.regions), None)
         ports = {port.name: port for x in program.regions for port in x.metadata.outputs}
-        self.outputs = [ports.get(spec.name) for spec in program.signature.outputs]
+        self.outputs = [ports.get(spec.name) for spec in program.signature.results]
+
+        self._last: list[Any] | None = None
 
     def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
-        return self._program.run(inputs, lambda x, levels: self._simulator(x.payload).run(levels))
+        own = replace(self._program.signature, state=self._program.signature.own_state)
+        self._last = self._program.run(
+            own.fed_back(inputs, self._last),
+            lambda x, levels: self._simulator(x.payload).run(levels),
+        )
+        return self._last
 
 
 class _File:
     def __init__(self, file: ModelFile) -> None:
         self._loaded = LoadedModel(file)
-        self._program = program = self._loaded.program
+        program = self._loaded.program
         self.metadata = next((x.metadata for x in program.npu_calls if x.metadata), None)
-        self.outputs = [endpoint.port for endpoint in program.outputs]
+        self.outputs = [endpoint.port for endpoint in self._loaded.outputs]
         self.ports = [endpoint.port for endpoint in (*program.inputs, *program.outputs)]
 
     def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
         arrays = list(map(as_array, inputs))
-        if len(arrays) != len(self._program.inputs):
+        if len(arrays) != len(self._loaded.inputs):
             # A .tflite lacks the inputs that the model never reads.
-            wanted = {endpoint.port.name for endpoint in self._program.inputs}
-            arrays = [x for x, s in zip(arrays, signature.inputs, strict=True) if s.name in wanted]
+            wanted = {endpoint.port.name for endpoint in self._loaded.inputs}
+            arrays = [
+                x for x, s in zip(arrays, signature.arguments, strict=True) if s.name in wanted
+            ]
         return [
             dequantize(x, port.scale, port.zero_point) if x.dtype.kind != "f" and port.scale else x
             for x, port in zip(self._loaded.run(arrays), self.outputs, strict=True)
@@ -86,9 +93,13 @@ def validate(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     example_inputs: Any = None,
+    stream: bool = False,
     progress: Progress | None = None,
 ) -> Validation:
-    """Runs `data` through the float model and through what `ethosc.compile` returned or saved."""
+    """Runs `data` through the float model and through what `ethosc.compile` returned or saved.
+
+    A model's own state always carries over. With `stream`, so does that which `state=` tied.
+    """
     runner = (
         _Compiled(compiled._artifact.program) if isinstance(compiled, Result) else _File(compiled)
     )
@@ -97,29 +108,38 @@ def validate(
         mean, std = metadata.pixels
     reader = SampleReader(data, notes, mean=mean, std=std, labels=labels)
     source = import_model(model, example_inputs, reader, notes)
-    signature, samples = source.signature, reader.read(source.signature.inputs)
+    signature, samples = source.signature, reader.read(source.signature.arguments)
     if metadata:
         signature = replace(
             signature, images=metadata.images, nhwc=metadata.nhwc, pixels=metadata.pixels
         )
-    if not (first := list(itertools.islice(samples, KEPT_SAMPLES))):
+    if stream:
+        ties = {
+            x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None
+        }
+        if not ties and not signature.own_state:
+            raise InputError("there is no state to feed back: compile the model with --state")
+        signature = signature.with_state(dict[str | int, str | int](ties.items()))
+    if not (first := list(itertools.islice(samples, MAX_FIT))):
         raise InputError("there is no data to validate on")
-    if len(runner.outputs) != len(signature.outputs):
+    if len(runner.outputs) != len(signature.results):
         raise InputError(
-            f"the file has {len(runner.outputs)} outputs and the model {len(signature.outputs)}: "
+            f"the file has {len(runner.outputs)} outputs and the model {len(signature.results)}: "
             "is it this model's?"
         )
     meters = {
-        index: Meter(
-            spec.name, output_parts(source.model.outputs[index]), _limits(runner.outputs[index])
-        )
-        for index, spec in enumerate(signature.outputs)
+        index: meter_for(spec.name, source.model.outputs[index], _limits(runner.outputs[index]))
+        for index, spec in enumerate(signature.results)
         if spec.dtype
     }
-    count, reference_run = 0, source.reference()
+    count, reference_run, given = 0, source.reference(), len(signature.arguments)
+    references: Any = None
+    outputs: Any = None
     for count, sample in enumerate(itertools.chain(first, samples), 1):
-        references = reference_run(sample.inputs)
-        outputs = runner.run(as_camera_gives(sample.inputs, signature), signature)
+        references = reference_run(signature.fed_back(sample.inputs, references)[:given])
+        last = outputs and [torch.as_tensor(x) for x in outputs] if signature.state else None
+        inputs = as_camera_gives(signature.fed_back(sample.inputs, last)[:given], signature)
+        outputs = runner.run(inputs, signature)
         for index, meter in meters.items():
             reference, actual = as_array(references[index]), np.asarray(outputs[index])
             if reference.squeeze().shape != actual.squeeze().shape:
@@ -133,8 +153,11 @@ def validate(
         notes.append(
             "The labels were not used: no output holds one class, or one row of scores, for each."
         )
+    for problem in filter(None, (meter.label_problem for meter in meters.values())):
+        warnings.warn(problem, CompileWarning, stacklevel=3)
+        notes.append(problem)
     if isinstance(runner, _File):
-        blame = _estimated_blame(fold(source.model), [x.inputs for x in first], runner.ports)
+        blame = _estimated_blame(source, [x.inputs for x in first], runner.ports)
         notes.append(
             "The file holds no inner ranges, so blame is estimated with ranges from this data."
         )
@@ -149,11 +172,9 @@ def _limits(port: Port | None) -> tuple[float, float] | None:
     return QParams(port.scale, port.zero_point, DType[port.dtype]).limits
 
 
-def _estimated_blame(
-    model: Model, kept: list[tuple[Tensor, ...]], ports: Sequence[Port]
-) -> tuple[Blame, ...]:
-    statistics = Statistics(Structure(model))
-    statistics.observe(kept)
+def _estimated_blame(source: Source, samples: Samples, ports: Sequence[Port]) -> tuple[Blame, ...]:
+    model, kept = fold(source.model), list(source.played(samples))
+    statistics = Statistics(model, kept)
     wide = all(port.dtype == "int16" for port in ports if port.scale)
-    dtypes = dict.fromkeys(statistics.needs, INT16) if wide else {}
-    return reporting.blamed(Candidate(model, statistics.quants(dtypes, clip=False)), kept)
+    dtypes = dict.fromkeys(statistics.specs, INT16) if wide else {}
+    return blamed(Candidate(model, {}, statistics, dtypes), source.signature, kept)

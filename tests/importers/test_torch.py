@@ -43,7 +43,8 @@ class Masked(nn.Module):
 def load(model, calibration=None, *, example_inputs=None, **options):
     notes = []
     reader = SampleReader(calibration, notes, **options)
-    program, example = load_program(model, example_inputs, reader, notes)
+    loaded = load_program(model, example_inputs, reader, notes)
+    program, example = loaded.program, loaded.example
     samples = reader.read(input_specs(program))
     return SimpleNamespace(program=program, example=example, samples=samples, notes=notes)
 

@@ -127,21 +127,6 @@ def test_state_goes_out_and_back_in_unchanged():
     assert sqnr(wanted, (levels.astype(float) - out.zero_point) * out.scale) > 28
 
 
-def test_state_in_a_buffer_is_told_how_to_pass_it():
-    class Streaming(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("past", torch.zeros(1, 4))
-
-        def forward(self, x):
-            result = x + self.past
-            self.past.copy_(x)
-            return result
-
-    with pytest.raises(ethosc.Error, match=r"state in 'past'.*--state"):
-        ethosc.compile(Streaming(), samples_for((1, 4)))
-
-
 def test_dynamic_shapes_are_compiled_for_the_example():
     samples, model = (
         samples_for((2, 3, 8, 8)),
@@ -188,17 +173,3 @@ def test_a_tensor_past_the_limit_is_refused_before_it_is_made():
 def test_a_shape_that_depends_on_the_data_is_refused():
     with pytest.raises(ethosc.Error, match="depends on the data"):
         ethosc.compile(Fn(lambda x: x[x > 0] * 2), samples_for((1, 8)))
-
-
-def test_a_write_to_a_tensor_that_is_no_buffer_is_not_dropped():
-    class Summing(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.memory = [torch.zeros(2, 4)]
-
-        def forward(self, x):
-            self.memory[0][1:].add_(x)
-            return self.memory[0] * 2
-
-    with pytest.raises(ethosc.Error, match="keeps state"):
-        ethosc.compile(Summing(), samples_for((1, 4)))

@@ -3,17 +3,14 @@
 import pytest
 import torch
 from torch import nn
-from witness import U55, Fn, built, outputs_of, samples_for, source_of, sqnr
+from witness import U55, Fn, built, outputs_of, samples_for, sqnr
 
 import ethosc
 from ethosc import ir
 from ethosc.backend.schedule import Schedule
 from ethosc.backend.vela import Vela
 from ethosc.errors import VelaError
-from ethosc.graph.storage import Storage
-from ethosc.graph.structure import Structure
-from ethosc.pipeline.regions import compile_regions
-from ethosc.quantize.statistics import Statistics
+from ethosc.pipeline.evaluator import IntegerEvaluator
 from ethosc.runtime import read_program
 from ethosc.target import resolve
 from ethosc.tune import Goal, Tuner
@@ -85,14 +82,10 @@ class VelaWithoutPools(Vela):
 def test_only_the_node_that_vela_rejects_leaves_the_npu():
     layers = nn.Conv2d(2, 4, 3), nn.Tanh(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.Sigmoid()
     samples = samples_for((1, 2, 8, 8))
-    source = source_of(nn.Sequential(*layers), samples[0])
-    structure = Structure(source.model)
-    calibration = Statistics(structure)
-    calibration.observe(samples)
+    result = built(nn.Sequential(*layers), samples)
     with VelaWithoutPools(resolve()) as vela:
         tuner = Tuner(vela, Goal(), Schedule())
-        storage = Storage(structure, calibration.quants({}, clip=False))
-        plan = compile_regions(storage, source.signature, tuner, False)
+        plan = IntegerEvaluator(None, result.plan.signature, tuner).plan(result.candidate)
     assert [origin.module for origin in plan.fallbacks] == ["2"]
     assert len(plan.regions) == 2
 

@@ -14,7 +14,7 @@ from ethosc.backend.schedule import Schedule
 from ethosc.backend.tosa_writer import Writer, tosa_type
 from ethosc.backend.vela import Vela
 from ethosc.errors import VelaError
-from ethosc.pipeline.regions import compile_regions
+from ethosc.pipeline.evaluator import IntegerEvaluator
 from ethosc.pipeline.verify import Mismatch, check, verify
 from ethosc.sim import Simulator
 from ethosc.target import resolve
@@ -166,7 +166,7 @@ def verified(safe):
     inputs, notes = [result.artifact.program.regions[0].test_inputs], []
     with VelaThatCascadesWrongly(safe) as vela:
         tuner = Tuner(vela, Goal(), Schedule())
-        plan = compile_regions(result.candidate.storage, result.plan.signature, tuner, True)
+        plan = IntegerEvaluator(None, result.plan.signature, tuner).plan(result.candidate)
         (region,) = verify(plan, inputs, tuner, lambda *_: None, notes).regions
     return region, inputs[0], notes
 

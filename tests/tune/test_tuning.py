@@ -4,17 +4,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from witness import built, check, samples_for, source_of
+from witness import built, check, samples_for
 
 import ethosc
 from ethosc import ir
 from ethosc.backend.schedule import Schedule
 from ethosc.backend.vela import Vela
-from ethosc.graph.storage import Storage
-from ethosc.graph.structure import Structure
-from ethosc.lower.partition import partition
 from ethosc.pipeline.regions import prepared
-from ethosc.quantize.statistics import Statistics
 from ethosc.target import resolve
 from ethosc.transform.tiling import tilings
 from ethosc.tune import Goal, Tuner
@@ -110,16 +106,7 @@ def test_tiling_changes_no_bit(seed):
     resize = nn.Upsample(scale_factor=r.choice([1.5, 2]), mode=r.choice(["nearest", "bilinear"]))
     model = nn.Sequential(first, nn.Tanh(), resize, nn.MaxPool2d(3, 2, 1), nn.Conv2d(24, 2, 2))
     samples = samples_for((1, 3, 40, 12), count=1)
-    source = source_of(model, samples[0])
-    structure = Structure(source.model)
-    calibration = Statistics(structure)
-    calibration.observe(samples)
-    quants = calibration.quants({}, clip=False)
-    graph = prepared(
-        partition(Storage(structure, quants), source.signature, resolve().limits, {})
-        .regions[0]
-        .graph
-    )
+    graph = prepared(built(model, samples, verify=False).plan.regions[0].region.graph)
     feed = [r.integers(-128, 128, node.shape) for node in graph.inputs]
     tiled = list(tilings(graph))
     assert tiled

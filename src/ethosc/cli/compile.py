@@ -32,6 +32,7 @@ class Optimise(StrEnum):
 
 
 class Precision(StrEnum):
+    AUTO = "auto"
     INT8 = "int8"
     INT16 = "int16"
 
@@ -80,10 +81,18 @@ def compile(
     require_npu: Annotated[
         bool, _option(_SPEED, "Fail if any operator would run on the CPU.", "--require-npu")
     ] = False,
-    precision: Annotated[Precision, _option(_ACCURACY, "Of activations.")] = Precision.INT8,
+    precision: Annotated[
+        Precision, _option(_ACCURACY, "Of activations; auto mixes the two.")
+    ] = Precision.AUTO,
     int16: Annotated[
         list[str] | None,
         _option(_ACCURACY, "A module path or class for int16. May be repeated.", metavar="MODULE"),
+    ] = None,
+    in_float: Annotated[
+        list[str] | None,
+        _option(
+            _ACCURACY, "One to leave on the CPU. May be repeated.", "--float", metavar="MODULE"
+        ),
     ] = None,
     min_sqnr: Annotated[
         float | None,
@@ -130,7 +139,8 @@ def compile(
     # These fail at once, where the compiler would first spend seconds on importing torch.
     resolve(target, system_config, memory_mode, config, board)
     means, stds, pairs = numbers("--mean", mean), numbers("--std", std), _pairs(state or [])
-    by_module: dict[str | type, str] = dict.fromkeys(int16 or [], "int16")
+    by_module: dict[str | type, str] = {"": precision.value}
+    by_module.update(dict.fromkeys(int16 or [], "int16") | dict.fromkeys(in_float or [], "float"))
 
     with terminal.working() as progress:
         result = ethosc.compile(
@@ -144,7 +154,7 @@ def compile(
             board=board,
             optimise=optimise.value,
             sram_budget=sram_budget,
-            precision=by_module if by_module and precision is Precision.INT8 else precision.value,
+            precision=by_module,
             min_sqnr=min_sqnr,
             weight_loss=weight_loss,
             input_layout=input_layout.value,

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from ethosc.errors import InputError
 from ethosc.export.c_header import require_section
-from ethosc.export.writers import WRITERS, HeaderOptions, suffix_of
+from ethosc.export.header import HeaderOptions
+from ethosc.export.writers import WRITERS, suffix_of
 from ethosc.formats.files import write_atomically
 
 if TYPE_CHECKING:

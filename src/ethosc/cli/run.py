@@ -37,8 +37,8 @@ def run(
     from ethosc.runtime import LoadedModel
 
     loaded = LoadedModel(model)
-    input_names = [endpoint.port.name for endpoint in loaded.program.inputs]
-    names = [endpoint.port.name for endpoint in loaded.program.outputs]
+    input_names = [endpoint.port.name for endpoint in loaded.inputs]
+    names = [endpoint.port.name for endpoint in loaded.outputs]
     if output is not None:
         arrays.require_holds(output, len(names))
     given = [array for path in inputs or [] for array in arrays.read_inputs(path, input_names)]

@@ -42,13 +42,23 @@ def validate(
             help="Fail if any output's top-1 agreement is below this.",
         ),
     ] = None,
+    stream: Annotated[
+        bool, typer.Option("--stream", help="Feed each --state output back to its input.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Measure a compiled model against the PyTorch model that it came from."""
     means, stds = numbers("--mean", mean), numbers("--std", std)
     with terminal.working() as progress:
         validation = ethosc.validate(
-            model, compiled, data, labels=labels, mean=means, std=stds, progress=progress
+            model,
+            compiled,
+            data,
+            labels=labels,
+            mean=means,
+            std=stds,
+            stream=stream,
+            progress=progress,
         )
     if as_json:
         terminal.show_json(validation.to_dict())

@@ -121,10 +121,14 @@ def activation_of(config: Any) -> Any:
     return config.output_activation or config.input_activation
 
 
-def activation_spec(config: Any, need: RangeSpec) -> Any:
+def activation_spec(config: Any, need: RangeSpec, *, is_state: bool = False) -> Any:
     """An observer of the user's own choice is kept, unless the tensor must be wider."""
     spec = activation_of(config)
-    options: dict[str, Any] = {"margin": need.margin, "clip": not need.whole_range}
+    options: dict[str, Any] = {
+        "margin": need.margin,
+        "clip": not need.whole_range,
+        "restores": is_state,
+    }
     if need.wide and not is_wide(config):
         return _activation(torch.int16, -32767, 32767, _is_qat(spec), **options)
     if spec.dtype in (torch.int8, torch.int16) and _observer_class(spec) in (

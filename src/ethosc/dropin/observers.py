@@ -12,8 +12,8 @@ from torchao.quantization.pt2e import MovingAverageMinMaxObserver, ObserverBase
 from ethosc.errors import CompileWarning
 from ethosc.graph.qparams import QParams
 from ethosc.ir import INT8, INT16
-from ethosc.quantize.plan import MASK_MARGIN, MASKED
-from ethosc.quantize.ranges import Range
+from ethosc.quantize.ranges import Histogram, mask_depth, mask_floor
+from ethosc.quantize.samples import MIN_TO_HOLD_OUT
 
 SMALLEST_SCALE = 2.0**-60
 
@@ -23,13 +23,17 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
 
     def __init__(
         self, dtype: torch.dtype, quant_min: int, quant_max: int, qscheme: torch.qscheme,
-        margin: float = 0.0, clip: bool = True, **_: Any,
+        margin: float = 0.0, clip: bool = True, restores: bool = False, **_: Any,
     ) -> None:  # fmt: skip
+        """One that `restores` reads a buffer, and undoes what calibration did to it."""
         super().__init__(dtype)
+        self.restores = restores
         self.quant_min, self.quant_max, self.qscheme = quant_min, quant_max, qscheme
-        self.range, self.clip, self.batches = Range(margin), clip, 0
+        self.range, self.clip, self.batches = Histogram(margin), clip, 0
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.restores and not self.batches:
+            self._first = x, x.detach().clone()
         self.range.observe(x.cpu())
         self.batches += 1
         return x
@@ -40,9 +44,10 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
                 "No calibration data was run through the prepared model, so its ranges are guesses."
             )
             warnings.warn(message, CompileWarning, stacklevel=1)
+        elif self.restores:
+            self._first[0].detach().copy_(self._first[1])
         dtype = INT8 if self.dtype == torch.int8 else INT16
-        clips = dtype is INT8 and self.clip and self.batches > 1
-        quant = self.range.best() if clips else self.range.whole(dtype)
+        quant = self.range.choose(dtype, clip=self.clip, headroom=self.batches >= MIN_TO_HOLD_OUT)
         if dtype is INT8 and (self.quant_min, self.quant_max) != (INT8.min, INT8.max):
             scale = (quant.high - quant.low) / (self.quant_max - self.quant_min)
             quant = QParams(scale, self.quant_min + round(-quant.low / scale), dtype)
@@ -58,9 +63,9 @@ class TrainingObserver(MovingAverageMinMaxObserver):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         values = x.detach()
-        masked = values <= (MASKED if self.margin else -torch.inf)
+        masked = values <= mask_floor(self.margin)
         if masked.any() and not masked.all():
-            lowest = values[~masked].min() - (self.margin or MASK_MARGIN)
+            lowest = values[~masked].min() - mask_depth(self.margin)
             values = torch.where(masked, lowest, values)
         super().forward(values)
         return x

@@ -21,8 +21,8 @@ from ethosc.graph.expand.layers import TRANSPOSED_CONVS
 from ethosc.graph.model import Call, Model, is_dynamic
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
+from ethosc.quantize.config import setting_for, unmatched
 from ethosc.quantize.plan import plan, range_owners
-from ethosc.quantize.precision import setting_for, unmatched
 
 _ANNOTATION = "quantization_annotation"
 
@@ -84,7 +84,9 @@ class EthosUQuantizer(Quantizer):  # type: ignore[misc]
                 # Without the curve to judge by, clipping what a table reads is a gamble.
                 need = replace(need, whole_range=need.whole_range or call in structure.sources)
                 leader = groups.setdefault(call.group or call, nodes[call])
-                spec = configs.activation_spec(chosen[call], need)
+                spec = configs.activation_spec(
+                    chosen[call], need, is_state=nodes[call].op == "get_attr"
+                )
                 annotation = _annotation(nodes[call])
                 annotation.output_qspec = (
                     spec if leader is nodes[call] else SharedQuantizationSpec(leader)

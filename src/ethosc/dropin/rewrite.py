@@ -18,7 +18,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from ethosc import torch_private
 from ethosc.errors import Error
 from ethosc.graph.model import INPUT, PARAMETER, Call, Model, aten, leaves, map_leaves
-from ethosc.importers.torch import mutation
+from ethosc.importers.torch import mutation, state
 from ethosc.importers.torch.capture import capture_trainable
 from ethosc.importers.torch.scopes import scope_meta
 from ethosc.importers.torch.specs import shape_of
@@ -37,10 +37,18 @@ def _examples(module: fx.GraphModule) -> list[Any]:
 
 
 def functional(module: fx.GraphModule) -> fx.GraphModule:
-    if not mutation.needs_functionalizing(module):
+    """With no op in place, but that it ends by overwriting its own copy of any state."""
+    if not mutation.needs_functionalizing(module) and not mutation.state_attributes(module):
         return module
     args, kwargs = torch_private.arguments_of(module, _examples(module))
-    return torch.export.export(module, args, kwargs).run_decompositions({}).module()
+    module = state.functionalized(torch.export.export(module, args, kwargs)).module()
+    for name in mutation.state_attributes(module):
+        owner, _, attribute = name.rpartition(".")
+        parent = module.get_submodule(owner)
+        value = getattr(parent, attribute).detach().clone()
+        delattr(parent, attribute)
+        parent.register_buffer(attribute, value)
+    return module
 
 
 class Rewriter:
@@ -56,6 +64,11 @@ class Rewriter:
         except (_Fixed, Error, RuntimeError, IndexError, ValueError):
             self._larger = None
 
+    @property
+    def state(self) -> tuple[Call, ...]:
+        """The model's inputs that are its own buffers."""
+        return self.model.inputs[len(self._placeholders) :]
+
     def _batch_axes(self) -> tuple[int, list[list[int]]]:
         """The batch size, which is the first dynamic size or else axis 0, and where it is."""
         shapes = [node.meta["val"].shape for node in self._placeholders]
@@ -66,8 +79,11 @@ class Rewriter:
         return size, [[0] if s[:1] == (size,) else [] for s in shapes]
 
     def _at_other_batches(self, shapes: list[Any]) -> tuple[Model, Model]:
+        if self.state:
+            raise _Fixed
+
         def at(batch: int) -> tuple[Model, list[Any]]:
-            pairs = zip(self.model.inputs, self._axes, strict=True)
+            pairs = zip(self.model.inputs, self._axes, strict=False)
             sizes = [
                 tuple(batch if i in axes else n for i, n in enumerate(x.shape)) for x, axes in pairs
             ]
@@ -93,7 +109,7 @@ class Rewriter:
         graph = self.module.graph
         old = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
         (output,) = graph.find_nodes(op="output")
-        nodes = dict(zip(self.model.inputs, self._placeholders, strict=True))
+        nodes = dict(zip(self.model.inputs, self._placeholders, strict=False))
         names = {id(tensor): name for name, tensor in self.module.named_buffers()}
         other = self._larger or self.model
 
@@ -106,7 +122,7 @@ class Rewriter:
 
         with graph.inserting_before(output):
             for call, twin in zip(self.model.calls, other.calls, strict=True):
-                if call.op == PARAMETER:
+                if call.op == PARAMETER or call in self.state:
                     nodes[call] = graph.get_attr(call.name)
                 elif call.op != INPUT:
                     args, kwargs = _zip_leaves(
@@ -114,7 +130,11 @@ class Rewriter:
                     )
                     nodes[call] = graph.call_function(call.op, args, kwargs)
                     nodes[call].meta.update(scope_meta(call.scope) if call.scope else {})
-            output.args = (_zip_leaves(argument, self.model.outputs, other.outputs),)
+            results = _zip_leaves(argument, self.model.outputs, other.outputs)
+            count = len(results) - len(self.state)
+            for held, new in zip(self.state, results[count:], strict=True):
+                graph.call_function(aten.copy_.default, (graph.get_attr(held.name), new))
+            output.args = (results[:count],)
         for node in reversed(old):
             graph.erase_node(node)
         self.module.recompile()

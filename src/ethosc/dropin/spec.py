@@ -9,6 +9,7 @@ from typing import Self
 
 from ethosc.backend.schedule import Schedule
 from ethosc.pipeline.options import Options, byte_count
+from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.tune import Goal
 
@@ -32,7 +33,7 @@ class EthosUCompileSpec:
             resolve(target, system_config, memory_mode, config_ini),
             Goal(schedule.optimise == "Size", byte_count("max_scratch_size", max_scratch_size)),
             schedule,
-            calibrate=False,
+            quant=QuantConfig(calibrate=False),
         )
         self._keep: Path | None = None
 

@@ -43,18 +43,24 @@ def export(program: Partition[Delegate], like: ExportedProgram | None = None) ->
     """With `like`, the result takes and returns the same structure as that program, and can be
     called on the host. Without, it is flat, and only fit to be written."""
     modules = {x: lowered_module(x, runnable=like is not None) for x in program.regions}
+    signature = program.signature
     examples = [
         empty(
             x.shape,
             x.order,
             getattr(torch, x.quant.dtype.name) if x.integer and x.quant else x.dtype,
         )
-        for x in program.signature.inputs
+        for x in signature.arguments
     ]
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(state: list[Tensor], *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in torch_private.leaves((args, kwargs)) if isinstance(x, Tensor)]
-        outputs = program.call(tensors, lambda step, xs: modules[step](*xs), integers=True)
+        outputs = program.call(
+            [*tensors, *state], lambda step, xs: modules[step](*xs), integers=True
+        )
+        for buffer, tie in zip(state, signature.own_state, strict=True):
+            buffer.copy_(outputs[tie.output])
+        outputs = outputs[: len(signature.results)]
         return like.call_spec.out_spec.unflatten(outputs) if like else tuple(outputs)
 
     args, kwargs = tuple(examples), {}
@@ -63,24 +69,35 @@ def export(program: Partition[Delegate], like: ExportedProgram | None = None) ->
         specs = (x for x in like.graph_signature.input_specs if x.kind.name == "USER_INPUT")
         flat = [x.arg.value if hasattr(x.arg, "value") else next(given) for x in specs]
         args, kwargs = like.call_spec.in_spec.unflatten(flat)
-    return torch.export.export(_Method(forward, list(modules.values())), args, kwargs)
+    method = _Method(forward, list(modules.values()), signature.stored_initial_state)
+    exported = torch.export.export(method, args, kwargs)
+    for node in exported.graph.find_nodes(op="placeholder"):
+        if exported.graph_signature.inputs_to_buffers.get(node.name) in method.state_names:
+            # Without this, ExecuTorch stores no first value for a buffer that changes.
+            node.meta["et_init_buffer"] = True
+    return exported
 
 
 class _Method(nn.Module):
-    def __init__(self, function: Callable[..., Any], delegates: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], delegates: Sequence[nn.Module], state: Sequence[Tensor]
+    ) -> None:
         super().__init__()
         self.function = function
         for index, delegate in enumerate(delegates):
             self.add_module(f"lowered_module_{index}", delegate)
+        self.state_names = [f"state{index}" for index in range(len(state))]
+        for name, initial in zip(self.state_names, state, strict=True):
+            self.register_buffer(name, initial.clone())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return self.function([getattr(self, name) for name in self.state_names], *args, **kwargs)
 
 
 def _io_methods(signature: Signature) -> dict[str, Any]:
     """The methods by which ExecuTorch's own integer-IO passes tell firmware the scales."""
     methods: dict[str, Any] = {}
-    for role, specs in ("input", signature.inputs), ("output", signature.outputs):
+    for role, specs in ("input", signature.arguments), ("output", signature.results):
         for index, spec in enumerate(specs):
             if spec.integer and spec.quant:
                 methods[f"{role}{index}_scale"] = spec.quant.scale

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ethosc.errors import InputError
-from ethosc.export import c_header, tflite
+from ethosc.export import header, tflite
+from ethosc.export.header import HeaderOptions
 from ethosc.report import html
-from ethosc.sim import Simulator
 
 if TYPE_CHECKING:
     from ethosc.export.artifact import Artifact
-
-
-@dataclass(frozen=True)
-class HeaderOptions:
-    name: str = "model"
-    wrap: str = "pte"
-    section: str | None = None
-    test_vector: bool = False
 
 
 def as_tflite(artifact: Artifact) -> bytes:
@@ -31,19 +22,7 @@ def as_tflite(artifact: Artifact) -> bytes:
 
 
 def as_header(artifact: Artifact, options: HeaderOptions) -> str:
-    if options.wrap not in ("pte", "tflite"):
-        raise InputError(f'a header wraps "pte" or "tflite", not {options.wrap!r}')
-    delegate = artifact.only_delegate("header")
-    inputs = delegate.test_inputs if options.test_vector else None
-    return c_header.write(
-        WRITERS[f".{options.wrap}"](artifact, options),
-        delegate.payload,
-        delegate.metadata,
-        name=options.name,
-        section=options.section,
-        test_inputs=inputs,
-        test_outputs=None if inputs is None else Simulator(delegate.payload).run(inputs),
-    )
+    return header.as_header(artifact, options, lambda suffix: WRITERS[suffix](artifact, options))
 
 
 WRITERS: dict[str, Callable[[Artifact, HeaderOptions], bytes]] = {

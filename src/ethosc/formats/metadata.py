@@ -6,11 +6,14 @@ entry in a .tflite. Device runtimes ignore both.
 
 from __future__ import annotations
 
+import base64
 import json
 import math
+import zlib
 from dataclasses import asdict, dataclass
 
 from ethosc.errors import InputError
+from ethosc.formats.files import MAX_FILE_BYTES
 from ethosc.formats.payload import Payload
 
 KEY = "ethosc"
@@ -46,6 +49,16 @@ class Port:
 
 
 @dataclass(frozen=True)
+class StateTie:
+    """The names of an input and of the output that it is to be given on the next call."""
+
+    input: str
+    output: str
+    initial: bytes | None = None
+    """As stored, if the state is the model's own rather than the caller's."""
+
+
+@dataclass(frozen=True)
 class Metadata:
     target: str
     system_config: str
@@ -59,6 +72,7 @@ class Metadata:
     """Images that the model takes as NCHW are given as NHWC."""
     pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """If images are given as bytes, the mean and standard deviation that the NPU applies."""
+    state: tuple[StateTie, ...] = ()
 
     def require_describes(self, payload: Payload) -> None:
         for ports, slots in ((self.inputs, payload.inputs), (self.outputs, payload.outputs)):
@@ -66,7 +80,10 @@ class Metadata:
                 raise InputError("the ethosc metadata does not match the NPU's inputs and outputs")
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")).encode()
+        fields = {"version": VERSION, **asdict(self)}
+        if state := fields.pop("state"):
+            fields["state"] = [tie | {"initial": _packed(tie["initial"])} for tie in state]
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Metadata:
@@ -84,8 +101,16 @@ class Metadata:
                 tuple(map(int, fields["images"])),
                 bool(fields["nhwc"]),
                 _pixels(*fields["pixels"]) if fields["pixels"] else None,
+                tuple(map(_tie, fields.get("state", ()))),
             )
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        except (
+            ValueError,
+            TypeError,
+            KeyError,
+            OverflowError,
+            RecursionError,
+            zlib.error,
+        ) as error:
             raise InputError(f"the file's ethosc metadata is damaged: {error!r}") from error
 
 
@@ -100,3 +125,14 @@ def _port(fields: dict) -> Port:
 
 def _pixels(mean: list, std: list) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return tuple(map(float, mean)), tuple(map(float, std))
+
+
+def _packed(data: bytes | None) -> str | None:
+    """A cache starts as one level many times over, which compresses to nothing."""
+    return None if data is None else base64.b64encode(zlib.compress(data)).decode()
+
+
+def _tie(fields: dict) -> StateTie:
+    if (initial := fields["initial"]) is not None:
+        initial = zlib.decompressobj().decompress(base64.b64decode(initial), MAX_FILE_BYTES)
+    return StateTie(str(fields["input"]), str(fields["output"]), initial)

@@ -93,11 +93,43 @@ class Signature:
         """The outputs that the caller gets."""
         return self.outputs[: len(self.outputs) - len(self.own_state)]
 
+    def with_stored_state(self, quants: Sequence[QParams | None]) -> Signature:
+        """With each of the model's own states kept as levels, if it has an entry."""
+        inputs, outputs = list(self.inputs), list(self.outputs)
+        for tie, quant in zip(self.own_state, quants, strict=True):
+            if quant and inputs[tie.input].is_float:
+                inputs[tie.input] = replace(inputs[tie.input], integer=quant.dtype, quant=quant)
+                outputs[tie.output] = replace(outputs[tie.output], integer=quant.dtype, quant=quant)
+        return replace(self, inputs=tuple(inputs), outputs=tuple(outputs))
+
+    @property
+    def initial_state(self) -> list[Tensor]:
+        return [tie.initial for tie in self.state if tie.initial is not None]
+
+    @property
+    def stored_initial_state(self) -> list[Tensor]:
+        """As levels, where the state is quantized."""
+        quants = (self.inputs[tie.input].quant for tie in self.own_state)
+        return [
+            torch.as_tensor(quant.quantize(x.double().numpy())) if quant else x.contiguous()
+            for x, quant in zip(self.initial_state, quants, strict=True)
+        ]
+
+    def fed_back(self, inputs: Sequence[Tensor], last: Sequence[Any] | None) -> list[Tensor]:
+        """All inputs of the next call: `inputs`, with any state as the `last` outputs left it."""
+        following = [*inputs[: len(self.arguments)], *self.initial_state]
+        for tie in self.state:
+            if last is not None and tie.output < len(last):
+                following[tie.input] = last[tie.output]
+        return following
+
     def with_state(self, pairs: Mapping[str | int, str | int]) -> Signature:
         """Ties inputs to outputs, each given by name or by position."""
         state, outputs = list(self.state), list(self.outputs)
         for source, result in pairs.items():
-            tie = State(_find(source, self.inputs, "input"), _find(result, outputs, "output"))
+            tie = State(
+                _find(source, self.arguments, "input"), _find(result, self.results, "output")
+            )
             given, made = self.inputs[tie.input], outputs[tie.output]
             if given.shape != made.shape or not (given.is_float and made.is_float):
                 raise InputError(
@@ -135,8 +167,11 @@ class Signature:
     def with_integers(self, dtype: DType | None) -> Signature:
         """With a type, the caller gives and gets every float tensor as levels."""
         inputs, outputs = (
-            tuple(replace(x, integer=dtype) if x.is_float and dtype else x for x in specs)
-            for specs in (self.inputs, self.outputs)
+            (
+                *(replace(x, integer=dtype) if x.is_float and dtype else x for x in seen),
+                *every[len(seen) :],
+            )
+            for seen, every in ((self.arguments, self.inputs), (self.results, self.outputs))
         )
         return replace(self, inputs=inputs, outputs=outputs)
 

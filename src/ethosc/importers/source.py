@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from ethosc.errors import CompileError
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
 from ethosc.graph.traits import Trait
+
+_STATEFUL_CALLS = 4
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,30 @@ class Source:
         random = torch.Generator().manual_seed(0)
         return self.example or tuple(
             (torch.randn(spec.shape, generator=random) * spec.is_float).to(spec.dtype)
-            for spec in self.signature.inputs
+            for spec in self.signature.arguments
         )
 
-    def verify(self, inputs: Sequence[Tensor]) -> None:
-        """The original is the witness for everything that opened its ops up."""
+    def played(self, samples: Iterable[Sequence[Tensor]]) -> Iterator[list[Tensor]]:
+        """Each sample, with the model's own state as the samples before it left that."""
+        last = None
+        for sample in samples:
+            yield (inputs := self.signature.fed_back(sample, last))
+            last = self.model.run(inputs) if self.signature.own_state else None
+
+    def verify(self, samples: Sequence[Sequence[Tensor]]) -> None:
+        """The original is the witness for everything that opened its ops up.
+
+        With state of its own, a model must agree on a few calls in a row.
+        """
         if self.model.is_quantized or any(call.has(Trait.RANDOM) for call in self.model.calls):
             return
-        pairs = zip(
-            self.signature.outputs, self.model.run(inputs), self.reference()(inputs), strict=True
-        )
+        signature, reference, outputs = self.signature, self.reference(), None
+        for inputs in samples[: _STATEFUL_CALLS if signature.own_state else 1]:
+            outputs = self.model.run(signature.fed_back(inputs, outputs))
+            self._compare(outputs, reference(inputs[: len(signature.arguments)]))
+
+    def _compare(self, outputs: Sequence[Any], references: Sequence[Any]) -> None:
+        pairs = zip(self.signature.results, outputs, references, strict=False)
         for spec, actual, wanted in pairs:
             if isinstance(wanted, Tensor) and not _is_close(actual, wanted):
                 raise CompileError(

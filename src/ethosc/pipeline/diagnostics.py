@@ -6,19 +6,28 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from ethosc.errors import CompileError, CompileWarning
+from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
+from ethosc.quantize.samples import WILD_FACTOR, WILD_SHARE, CalibrationSet
 from ethosc.quantize.statistics import Statistics
 from ethosc.report import Report
-from ethosc.report.data import OutputError
-from ethosc.report.wording import size
-from ethosc.tune import Goal
+from ethosc.report.accuracy import LOST_DB, POOR_DB, aspects
+from ethosc.report.data import Blame, OutputError
+from ethosc.report.wording import counted, size
 
-# Below this, the error is a third of the signal or more.
-LOST_DB = 10.0
-LOST_AGREEMENT = 0.5
+# With fewer samples, one in eight new ones passes the ends of any range.
+MIN_CALIBRATION = 8
+MAX_NAMED = 5
 
 
-def require_budget(plan: Plan, goal: Goal) -> None:
+def require(plan: Plan, options: Options) -> None:
+    """Raises if the plan is not what the user insisted on."""
+    if options.require_npu and plan.fallbacks:
+        lines = [f"\n  {origin}: {reason}" for origin, reason in plan.fallbacks.items()]
+        raise CompileError(
+            "the whole model must be on the NPU, but these are not:" + "".join(lines)
+        )
+    goal = options.goal
     for region in plan.regions:
         compiled = region.compiled
         if not goal.fits(compiled.sram):
@@ -34,19 +43,29 @@ def require_budget(plan: Plan, goal: Goal) -> None:
             raise CompileError("\n".join(lines))
 
 
-def calibration_warnings(calibration: Statistics, *, has_data: bool) -> Iterator[str]:
-    if not has_data:
+def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) -> Iterator[str]:
+    if statistics is None:
+        return
+    if not data.count:
         yield (
             "No calibration data was given, so ranges come from one example or random input. "
             "Real inputs will be clipped: pass --calibration (calibration= in Python)."
         )
-    elif calibration.count == 1:
-        yield "Calibration had one sample, so other inputs may be clipped. Give a few dozen."
-    model = calibration.structure.model
-    read = (x for x in calibration.ranges.items() if model.users[x[0]] or x[0] in model.results)
-    constant = [x for x, seen in read if seen.is_constant and x.numel() * calibration.count > 1]
+    elif data.count < MIN_CALIBRATION:
+        amount = "one sample" if data.count == 1 else f"only {data.count} samples"
+        yield f"Calibration had {amount}, so other inputs may be clipped. Give a few dozen."
+    if data.wild:
+        named = ", ".join(map(str, data.wild[:MAX_NAMED])) + ", ..." * (len(data.wild) > MAX_NAMED)
+        yield (
+            f"{counted(len(data.wild), 'calibration sample')} (number {named}, from 0) went over "
+            f"{WILD_FACTOR} times as far as any other, and set no range. Such inputs get "
+            f"clipped. If they are real, let them be more than {WILD_SHARE:.0%} of the data."
+        )
+    model, histograms = statistics.structure.model, statistics.histograms
+    read = (x for x in histograms.items() if model.users[x[0]] or x[0] in model.results)
+    constant = [x for x, seen in read if seen.is_constant and x.numel() * statistics.count > 1]
     if constant:
-        value = calibration.ranges[constant[0]].high
+        value = histograms[constant[0]].high
         more = f" So were {len(constant) - 1} later tensors." if len(constant) > 1 else ""
         yield (
             f"{constant[0].origin} was constant in calibration ({value:g}), so its range is a "
@@ -54,24 +73,41 @@ def calibration_warnings(calibration: Statistics, *, has_data: bool) -> Iterator
         )
 
 
-def signal_warnings(errors: Sequence[OutputError]) -> Iterator[str]:
+def signal_warnings(
+    errors: Sequence[OutputError], count: int, blame: Sequence[Blame]
+) -> Iterator[str]:
+    """For errors over `count` samples."""
+    remedy = f" Most is lost at {blame[0].place}; {blame[0].advice}." if blame else ""
     for error in errors:
-        if error.sqnr_db is None:
-            if (agreement := error.agreement or 0) < LOST_AGREEMENT:
-                yield f"Only {agreement:.0%} of {error.name} is right. Try --precision int16."
-        elif error.sqnr_db < LOST_DB:
+        poor = {name: figure for name, figure in aspects(error).items() if figure < POOR_DB}
+        if poor and error.sqnr_db is None:
+            yield f"Only {error.agreement:.0%} of {error.name} is right.{remedy}"
+        elif poor:
+            parts = [part.name for part in error.parts if part.name in poor]
+            for name in [""] if "" in poor else parts or [min(poor, key=poor.__getitem__)]:
+                subject = f"{error.name}, {name}," if name else error.name
+                verdict = "has lost its signal" if poor[name] < LOST_DB else "is poor"
+                whole = f", though the whole output has {error.sqnr_db:.1f} dB" if name else ""
+                apart = " One range must hold all the parts: return them apart." * (name in parts)
+                yield f"{subject} {verdict}: {poor[name]:.1f} dB{whole}.{apart}{remedy}"
+        elif error.lowest_sqnr_db is not None and error.lowest_sqnr_db < LOST_DB:
+            yield f"On one sample, {error.name} has only {error.lowest_sqnr_db:.1f} dB.{remedy}"
+        elif _hangs_on_one_sample(error, count):
             yield (
-                f"{error.name} has lost its signal: {error.sqnr_db:.1f} dB. "
-                "Try --min-sqnr 25, or --precision int16."
+                f"One of {count} samples supplies {error.largest_share:.0%} of {error.name}'s "
+                f"signal, and with it {error.sqnr_db:.1f} dB. The median sample has "
+                f"{error.median_sqnr_db:.1f} dB."
             )
-        else:
-            yield from (
-                f"{error.name}, {part.name}, has lost its signal: {part.sqnr_db:.1f} dB, "
-                f"though the whole output has {error.sqnr_db:.1f} dB. One range must hold all "
-                "the parts. Return them as separate outputs, or try --min-sqnr 25."
-                for part in error.parts
-                if part.sqnr_db < LOST_DB
-            )
+
+
+def _hangs_on_one_sample(error: OutputError, count: int) -> bool:
+    """The others together would measure 3 dB less."""
+    return (
+        count >= MIN_CALIBRATION
+        and None not in (error.largest_share, error.median_sqnr_db)
+        and (error.largest_share or 0) > 0.5
+        and (error.sqnr_db or 0) - (error.median_sqnr_db or 0) > 6
+    )
 
 
 def warn(report: Report) -> None:

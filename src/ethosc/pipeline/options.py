@@ -13,6 +13,7 @@ from ethosc.backend.schedule import Schedule
 from ethosc.errors import InputError
 from ethosc.graph.signature import Pixels
 from ethosc.ir import INT8, INT16, DType
+from ethosc.quantize.config import QuantConfig
 from ethosc.target import Target
 from ethosc.tune import Goal
 
@@ -30,15 +31,10 @@ class Options:
     goal: Goal = field(default_factory=Goal)
     schedule: Schedule = field(default_factory=Schedule)
     io: DType | None = None
-    precision: DType = INT8
-    by_module: Mapping[str | type, DType] = field(default_factory=dict)
-    min_sqnr: float | None = None
-    weight_loss: float | None = None
+    quant: QuantConfig = field(default_factory=QuantConfig)
     nhwc: bool = False
     pixels: Pixels | None = None
     state: Mapping[str | int, str | int] = field(default_factory=dict)
-    calibrate: bool = True
-    """Without it, only what the program has already quantized goes to the NPU."""
     require_npu: bool = False
     verify: bool = True
     progress: Progress = lambda stage, done, total: None

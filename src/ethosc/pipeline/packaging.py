@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ethosc.export.artifact import Delegate
-from ethosc.formats.metadata import Metadata, Port
+from ethosc.formats.metadata import Metadata, Port, StateTie
 from ethosc.graph.model import INPUT, Call, Model, map_leaves
+from ethosc.graph.signature import Signature
 from ethosc.lower.program import BoundaryTensor, Partition
 from ethosc.pipeline.regions import CompiledRegion, Plan
 from ethosc.target import Target
@@ -73,6 +74,19 @@ def _metadata(plan: Plan, region: CompiledRegion, target: Target) -> Metadata:
         signature.images,
         signature.nhwc,
         signature.pixels,
+        _ties(signature),
+    )
+
+
+def _ties(signature: Signature) -> tuple[StateTie, ...]:
+    initial = dict(zip(signature.own_state, signature.stored_initial_state, strict=True))
+    return tuple(
+        StateTie(
+            signature.inputs[tie.input].name,
+            signature.outputs[tie.output].name,
+            initial[tie].flatten().view(torch.uint8).numpy().tobytes() if tie in initial else None,
+        )
+        for tie in signature.state
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -56,20 +56,20 @@ def prepared(graph: ir.Graph) -> ir.Graph:
 
 
 def compile_regions(
-    storage: Storage, signature: Signature, tuner: Tuner, require_npu: bool
+    storage: Storage, signature: Signature, tuner: Tuner, parts: Partition[Region]
 ) -> Plan:
-    refused: Mapping[Call, str] = {}
+    """`parts` is the partition with nothing refused."""
     while True:
-        parts = partition(storage, signature, tuner.vela.target.limits, refused)
-        if require_npu and parts.fallbacks:
-            lines = (f"\n  {origin}: {reason}" for origin, reason in parts.fallbacks.items())
-            raise CompileError(
-                "the whole model must be on the NPU, but these are not:" + "".join(lines)
-            )
         outcome = _compile(parts, tuner)
         if isinstance(outcome, tuple):
-            return Partition(outcome, parts.model, parts.signature, parts.reasons)
-        refused = {**parts.reasons, **outcome}
+            required = storage.required_by(signature)
+            held = [required.get(parts.model.inputs[tie.input]) for tie in signature.own_state]
+            return Partition(
+                outcome, parts.model, parts.signature.with_stored_state(held), parts.reasons
+            )
+        parts = partition(
+            storage, signature, tuner.vela.target.limits, {**parts.reasons, **outcome}
+        )
 
 
 def _compile(

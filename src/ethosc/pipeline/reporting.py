@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ethosc import ir
 from ethosc.backend.profile import Step
 from ethosc.export.artifact import Delegate
-from ethosc.graph.weights import MAX_LEVEL
-from ethosc.pipeline import diagnostics
+from ethosc.pipeline.findings import Findings, place
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
 from ethosc.pipeline.verify import SIMULATOR
-from ethosc.quantize.blame import blame
-from ethosc.quantize.candidate import Candidate, Evaluator
-from ethosc.quantize.coarsen import Trade
-from ethosc.quantize.post_training import QuantConfig, Quantized, Samples
-from ethosc.quantize.sensitivity import estimate_noise
 from ethosc.report import Report, data
 from ethosc.report.wording import size
 
@@ -27,81 +19,11 @@ FLASH_BOUND = 0.8
 WORTH_MENTIONING = 0.1
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What quantizing showed."""
-
-    samples: int
-    reference: str
-    blame: tuple[data.Blame, ...]
-    weight_trade: data.WeightTrade | None
-    promotion: data.Promotion | None = None
-    warnings: tuple[str, ...] = ()
-
-
-def place(origin: ir.Origin | None) -> data.Place:
-    return (
-        data.Place(origin.op, origin.module, origin.source)
-        if origin
-        else data.Place("copy", "", "")
-    )
-
-
-def blamed(candidate: Candidate, samples: Samples) -> tuple[data.Blame, ...]:
-    losses = blame(estimate_noise(candidate.model, candidate.quants, samples), candidate.quants)
-    return tuple(data.Blame(place(loss.origin), loss.share, loss.advice) for loss in losses)
-
-
-def of_calibration(
-    quantized: Quantized,
-    kept: Samples,
-    evaluator: Evaluator,
-    config: QuantConfig,
-    *,
-    has_data: bool,
-) -> Findings:
-    promotion = None
-    if config.min_sqnr is not None:
-        pair = quantized.unpromoted, quantized.candidate
-        before, after = (sum(cost.cycles for cost in evaluator.costs(x).values()) for x in pair)
-        reached = float(evaluator.errors(quantized.candidate).min())
-        places = tuple(dict.fromkeys(place(call.origin) for call in quantized.promoted))
-        promotion = data.Promotion(config.min_sqnr, reached, places, before, after)
-    return Findings(
-        quantized.calibration.count if has_data else 0,
-        "the float model, on " + ("calibration samples" if has_data else "the example input"),
-        blamed(quantized.exact, kept[:2]),
-        _trade(quantized.trade, config.weight_loss),
-        promotion,
-        tuple(diagnostics.calibration_warnings(quantized.calibration, has_data=has_data)),
-    )
-
-
-def of_quantized_program(
-    candidate: Candidate, kept: Samples, trade: Trade | None, options: Options, count: int
-) -> Findings:
-    reference = "the quantized program, on " + (
-        "the given samples" if count else "the example input"
-    )
-    return Findings(
-        count, reference, blamed(candidate, kept[:2]), _trade(trade, options.weight_loss or 0)
-    )
-
-
-def _trade(trade: Trade | None, allowance: float) -> data.WeightTrade | None:
-    if trade is None:
-        return None
-    coarser = ((call, n) for call, n in trade.levels.items() if n < MAX_LEVEL)
-    bits = tuple((place(call.origin), round(math.log2(2 * n + 1), 1)) for call, n in coarser)
-    return data.WeightTrade(allowance, trade.loss_db, bits)
-
-
 def report(
     plan: Plan,
     delegates: Sequence[Delegate],
     options: Options,
     findings: Findings,
-    errors: Sequence[data.OutputError],
     notes: Sequence[str],
 ) -> Report:
     target, compiled = options.target, [region.compiled for region in plan.regions]
@@ -110,7 +32,7 @@ def report(
     layers = _layers(steps)
     on_cpu = tuple(data.Fallback(place(origin), why) for origin, why in plan.fallbacks.items())
     limit = options.goal.sram_budget or target.sram_size
-    warnings = [*findings.warnings, *diagnostics.signal_warnings(errors)]
+    warnings = list(findings.warnings)
     if limit and sram > limit:
         warnings.append(
             f"The model needs {size(sram)} of SRAM, and the board has {size(limit)}. "
@@ -137,15 +59,16 @@ def report(
         outputs=tuple(port for each in delegates for port in each.metadata.outputs),
         samples=findings.samples,
         reference=findings.reference,
-        errors=tuple(errors),
+        errors=findings.errors,
         blame=findings.blame,
         layers=layers,
         timeline=tuple(data.Moment(_place_of(step), step.cycles, step.sram) for step in steps),
         weight_trade=findings.weight_trade,
         promotion=findings.promotion,
         warnings=tuple(warnings),
-        notes=tuple(notes),
+        notes=(*notes, *findings.notes),
         advice=advice,
+        spending=findings.spending,
     )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ethosc.export import intermediates, writers
 from ethosc.export.artifact import Artifact
-from ethosc.export.writers import HeaderOptions
+from ethosc.export.header import HeaderOptions
 from ethosc.formats.files import write_atomically
 
 

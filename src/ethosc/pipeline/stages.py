@@ -1,38 +1,36 @@
-"""The way through: adapt, quantize, compile regions, verify, package."""
+"""The way through: adapt, draw samples, quantize, compile regions, verify, package."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ethosc.backend.vela import Vela
-from ethosc.errors import InputError
+from ethosc.data.spool import Spool
 from ethosc.export.artifact import Artifact
 from ethosc.graph.camera import as_camera_gives, take_images
 from ethosc.graph.fold import fold
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
+from ethosc.graph.structure import Structure
 from ethosc.importers import Source
 from ethosc.pipeline import diagnostics, reporting
-from ethosc.pipeline.evaluator import MAX_SAMPLES, IntegerEvaluator
+from ethosc.pipeline.evaluator import Examples, IntegerEvaluator
+from ethosc.pipeline.findings import findings
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.packaging import package
-from ethosc.pipeline.regions import Plan, compile_regions
+from ethosc.pipeline.regions import Plan
 from ethosc.pipeline.verify import region_inputs, verify
 from ethosc.quantize.candidate import Candidate
-from ethosc.quantize.post_training import QuantConfig, quantize, trade_weights
-from ethosc.quantize.precision import unmatched
+from ethosc.quantize.plan import plan as plan_ranges
+from ethosc.quantize.post_training import quantize
+from ethosc.quantize.samples import CalibrationSet, Inputs, Samples, draw
 from ethosc.report import Report
 from ethosc.tune import Tuner
-
-# So many samples are held in memory to measure choices on. The rest only stream past.
-KEPT_SAMPLES = 32
-DEFAULT_WEIGHT_LOSS_DB = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,73 +47,78 @@ class Build:
 
 
 @torch.no_grad()
-def build(
-    source: Source, samples: Iterable[Sequence[Tensor]], options: Options, notes: list[str]
-) -> Build:
-    with Vela(options.target) as vela:
-        trials = itertools.count(1)
-        tuner = Tuner(
-            vela, options.goal, options.schedule,
-            lambda: options.progress("Tuning", next(trials), None),
-        )  # fmt: skip
+def build(source: Source, samples: Iterable[Inputs], options: Options, notes: list[str]) -> Build:
+    with Vela(options.target) as vela, Spool() as spool:
         model, signature = adapt(source, options)
-        calibrate = options.calibrate and not source.model.is_quantized
-        _check_config(source.model, options, calibrate)
-        stream = _counted(samples, options)
-        given = list(itertools.islice(stream, KEPT_SAMPLES))
-        originals = given or [source.example_or_noise()]
-        source.verify(originals[0])
-        kept = [as_camera_gives(x, signature) for x in originals]
-        references = list(map(source.reference(), originals[:MAX_SAMPLES]))
-        evaluator = IntegerEvaluator(kept[:MAX_SAMPLES], references, signature, tuner)
-        if calibrate:
-            loss = DEFAULT_WEIGHT_LOSS_DB if options.weight_loss is None else options.weight_loss
-            config = QuantConfig(
-                options.precision, options.by_module, options.io, options.min_sqnr, loss
-            )
-            rest = (as_camera_gives(x, signature) for x in stream)
-            quantized = quantize(model, kept, rest, config, evaluator)
-            candidate = quantized.candidate
-            findings = reporting.of_calibration(
-                quantized, kept, evaluator, config, has_data=bool(given)
-            )
-        else:
-            candidate = Candidate(model, {call: call.quant for call in model.calls if call.quant})
-            trade = trade_weights(
-                candidate, candidate, kept, evaluator, options.weight_loss or 0, -np.inf
-            )
-            findings = reporting.of_quantized_program(candidate, kept, trade, options, len(given))
-            candidate = trade.candidate if trade else candidate
-        plan = compile_regions(candidate.storage, signature, tuner, options.require_npu)
-        diagnostics.require_budget(plan, options.goal)
-        test_inputs = region_inputs(plan, kept[0])
+        originals = draw_samples(source, signature, samples, spool, options)
+        data = originals.mapped(lambda inputs: as_camera_gives(inputs, signature))
+        probes = examples(source, signature, originals.probes)
+        evaluator = IntegerEvaluator(probes, signature, _tuner(vela, options))
+        quantized = quantize(model, signature, data, options.quant, evaluator, _sram_limit(options))
+
+        plan = evaluator.plan(quantized.candidate)
+        diagnostics.require(plan, options)
+        test_inputs = region_inputs(plan, signature.fed_back(data.probes[0], None))
         if options.verify:
-            plan = verify(plan, test_inputs, tuner, options.progress, notes)
-        errors = evaluator.measure(plan, evaluator.outputs(candidate, plan), range(len(references)))
+            plan = verify(plan, test_inputs, evaluator.tuner, options.progress, notes)
+
+        judged = examples(source, signature, originals.held_out) if data.held_out else probes
+        found = findings(quantized, data, judged, evaluator, options.quant)
     program = package(plan, options.target, test_inputs)
-    report = reporting.report(plan, program.regions, options, findings, errors, notes)
-    return Build(Artifact(program, report), candidate, plan)
+    report = reporting.report(plan, program.regions, options, found, notes)
+    return Build(Artifact(program, report), quantized.candidate, plan)
 
 
 def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
     """The float model as it is to be called, with its constants folded."""
+    options.quant.require_applies(source.model)
     signature = source.signature.with_state(options.state)
     signature = signature.with_camera(options.nhwc, options.pixels).with_integers(options.io)
-    return fold(take_images(source.model, signature)), signature
+    model = options.quant.with_float_modules(source.model)
+    return fold(take_images(model, signature)), signature
 
 
-def _counted(samples: Iterable[Sequence[Tensor]], options: Options) -> Iterator[Sequence[Tensor]]:
+def draw_samples(
+    source: Source, signature: Signature, samples: Iterable[Inputs], spool: Spool, options: Options
+) -> CalibrationSet:
+    """Without samples, the model's example stands in, and the count is 0."""
+    specs = plan_ranges(Structure(source.model))
+    masks = [
+        i for i, call in enumerate(source.model.inputs) if call in specs and specs[call].margin
+    ]
+    played = source.played(_counted(samples, options))
+    data = draw(played, spool, source.model, masks, stream=bool(signature.state))
+    if not data.count:
+        only = [source.signature.fed_back(source.example_or_noise(), None)]
+        data = CalibrationSet(only, only, [], data.rest, 0)
+    source.verify(data.probes)
+    return data
+
+
+def examples(source: Source, signature: Signature, samples: Samples) -> Examples:
+    """With state, the references are those of a closed loop."""
+    reference, count, results = source.reference(), len(signature.arguments), list[list[object]]()
+    for inputs in samples:
+        results.append(
+            reference(signature.fed_back(inputs, results[-1] if results else None)[:count])
+        )
+    return Examples([as_camera_gives(inputs, signature) for inputs in samples], results)
+
+
+def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:
     for count, inputs in enumerate(samples, 1):
         options.progress("Calibrating", count, None)
         yield inputs
 
 
-def _check_config(model: Model, options: Options, calibrate: bool) -> None:
-    if missing := unmatched(options.by_module, model.calls):
-        raise InputError(f"the model has no module named, or of the type, {', '.join(missing)}")
-    asked = options.min_sqnr is not None or options.by_module or options.precision.bits > 8
-    if asked and not calibrate:
-        raise InputError(
-            "the model is already quantized, so its precision cannot be chosen here; "
-            "give the float model, or choose it in the quantizer"
-        )
+def _tuner(vela: Vela, options: Options) -> Tuner:
+    trials = itertools.count(1)
+    return Tuner(
+        vela, options.goal, options.schedule, lambda: options.progress("Tuning", next(trials), None)
+    )
+
+
+def _sram_limit(options: Options) -> float:
+    """When SRAM comes first, none is spent on precision."""
+    limit = options.goal.sram_budget or options.target.sram_size or math.inf
+    return 0 if options.goal.smallest else limit

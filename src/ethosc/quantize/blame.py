@@ -1,14 +1,16 @@
-"""The layers that lose most, each with what to try."""
+"""The layers that lose most, each with what could still be done about it."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ethosc.graph.model import INPUT, Call
-from ethosc.graph.qparams import QParams
-from ethosc.ir import INT16, Origin
+from ethosc.graph.signature import Signature
+from ethosc.ir import INT8, INT16, Origin
+from ethosc.quantize.candidate import Candidate
+from ethosc.quantize.plan import range_owners
 from ethosc.quantize.sensitivity import Noise
 
 
@@ -19,29 +21,34 @@ class Loss:
     advice: str
 
 
-def blame(noise: Noise, quants: Mapping[Call, QParams]) -> Iterator[Loss]:
+def blame(noise: Noise, candidate: Candidate, signature: Signature) -> Iterator[Loss]:
     """Largest share first."""
-    causes: dict[Origin, Counter[str]] = {}
-    calls: dict[Origin, Call] = {}
+    causes: dict[Origin, Counter[tuple[str, Call]]] = {}
     for cause, amounts in vars(noise).items():
         for call, amount in amounts.items():
-            causes.setdefault(call.origin, Counter())[cause] += amount
-            calls[call.origin] = call
-    total = noise.total
+            if cause != "weights" or call not in candidate.split:
+                causes.setdefault(call.origin, Counter())[cause, call] += amount
+    owner, edges = range_owners(candidate.storage.structure), candidate.model.edges(signature)
+    held = {owner.get(call) for call, spec in edges if spec.integer is INT8}
+    total = sum(amounts.total() for amounts in causes.values())
     for origin, amounts in sorted(causes.items(), key=lambda item: -item[1].total()):
         if amounts.total() > 0:
-            call, cause = calls[origin], amounts.most_common(1)[0][0]
-            is_wide = call in quants and quants[call].dtype is INT16
-            yield Loss(origin, amounts.total() / total, _advice(call, cause, is_wide))
+            cause, call = amounts.most_common(1)[0][0]
+            advice = _advice(call, cause, candidate, is_held=call in held)
+            yield Loss(origin, amounts.total() / total, advice)
 
 
-def _advice(call: Call, cause: str, is_wide: bool) -> str:
+def _advice(call: Call, cause: str, candidate: Candidate, *, is_held: bool) -> str:
     if cause == "clipping":
         return "values fall outside its range: calibrate with more varied data"
+    if candidate.statistics is None or call.quant:
+        return "it came quantized: only quantizing the float model again can change it"
     if cause == "weights":
-        return "its weights lose most: train with QAT, or without outliers among them"
-    if is_wide:
+        return "rounding its weights loses most: --min-sqnr gives them a second part"
+    if candidate.quants[call].dtype is INT16:
         return "it is int16 already: its values span too many magnitudes for one range"
+    if is_held:
+        return "--io int8 holds it to int8: try --io int16, or leave --io out"
     if call.op == INPUT:
         return "rounding the input loses most: try --min-sqnr, or --io int16"
     if module := call.origin.module:

@@ -2,31 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
-
-import numpy as np
+from typing import NamedTuple, Protocol
 
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
 from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
+from ethosc.graph.weights import Weights
+from ethosc.ir import DType
+from ethosc.quantize.statistics import Statistics
+from ethosc.report.data import OutputError
+
+
+@dataclass(frozen=True)
+class Trade:
+    """What coarser weights cost, and the steps to each side of zero that each layer kept."""
+
+    loss_db: float
+    levels: Mapping[Call, int]
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
     model: Model
-    quants: Mapping[Call, QParams]
+    weights: Mapping[Call, Weights]
+    statistics: Statistics | None = None
+    """None if the model states its own ranges."""
+    dtypes: Mapping[Call, DType] = field(default_factory=dict)
+    """Where they are not left to the plan."""
+    clip: bool = False
+    """Whether a range may leave out rare values, for a finer step."""
+    trade: Trade | None = None
+
+    @cached_property
+    def quants(self) -> Mapping[Call, QParams]:
+        if self.statistics is None:
+            return {call: call.quant for call in self.model.calls if call.quant}
+        return self.statistics.quants(self.dtypes, clip=self.clip)
 
     @cached_property
     def storage(self) -> Storage:
-        return Storage(Structure(self.model), self.quants)
+        structure = self.statistics.structure if self.statistics else Structure(self.model)
+        return Storage(structure, self.quants, self.weights)
 
-    def carried(self, model: Model, new: Mapping[Call, Call]) -> Candidate:
-        """The same ranges on a rewritten model."""
-        return Candidate(model, {new[call]: quant for call, quant in self.quants.items()})
+    @cached_property
+    def split(self) -> list[Call]:
+        """The layers whose weights are in two parts."""
+        return [call for call, weights in self.weights.items() if weights.remainder]
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for candidates that compile to the same thing."""
+        return frozenset(self.quants.items()), frozenset(self.weights.items()), self.model
 
 
 @dataclass(frozen=True)
@@ -39,13 +69,27 @@ class Cost:
     """What its arithmetic alone would take."""
 
 
+class Footprint(NamedTuple):
+    """Vela's estimates for a whole model."""
+
+    cycles: float
+    sram: float
+    on_cpu: int
+    """How many places in the model are left to the CPU."""
+
+
 class Evaluator(Protocol):
-    """Measures candidates in the very integers that the NPU computes."""
+    """Lowers candidates, and measures them in the very integers that the NPU computes."""
 
-    def errors(self, candidate: Candidate) -> np.ndarray:
-        """In dB, for every output and every part of one."""
-
-    def unseen_errors(self, candidate: Candidate) -> np.ndarray:
-        """The same, on the samples that are held out of fitting weights."""
+    def errors(
+        self, candidate: Candidate, chosen: tuple[int, ...] | None = None
+    ) -> list[OutputError]:
+        """On the probe samples, or on those at the `chosen` positions."""
 
     def costs(self, candidate: Candidate) -> dict[Call, Cost]: ...
+
+    def estimated(self, candidate: Candidate) -> Footprint:
+        """From one run of Vela."""
+
+    def tuned(self, candidate: Candidate) -> Footprint:
+        """As it would ship, which takes many."""

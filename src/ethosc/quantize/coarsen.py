@@ -6,19 +6,21 @@ costs four times its noise. The allowance goes where a bit saves most cycles for
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from ethosc.graph.layers import Layer
-from ethosc.graph.model import Call
-from ethosc.graph.weights import MAX_LEVEL
-from ethosc.quantize.candidate import Candidate, Cost, Evaluator
-from ethosc.quantize.rounding import Rounder, measure_inputs, own_layers
+from ethosc.graph.model import Call, Model
+from ethosc.graph.weights import MAX_LEVEL, Weights
+from ethosc.quantize.candidate import Candidate, Cost, Evaluator, Trade
+from ethosc.quantize.rounding import Moments, compensated_weights, measure_inputs, own_layers
+from ethosc.quantize.samples import Samples
 from ethosc.quantize.sensitivity import estimate_noise
+from ethosc.report.accuracy import figures
 
 LEVELS = np.array([MAX_LEVEL, 90, 63, 45, 31, 22, 15, 11, 7])
 MIN_WEIGHTS = 1024
@@ -28,29 +30,48 @@ ATTEMPTS = 3
 _SAMPLED_WEIGHTS = 4096
 
 
-@dataclass(frozen=True)
-class Trade:
-    candidate: Candidate
-    loss_db: float
-    levels: Mapping[Call, int]
+class Coarsener:
+    """For candidates of one model. It remembers each layer's rounding for the next attempt."""
+
+    def __init__(
+        self, model: Model, samples: Samples, evaluator: Evaluator, *, stream: bool
+    ) -> None:
+        self.model, self.evaluator = model, evaluator
+        # Pairs alternate, and those of the probes that fall in the gaps show whether the fit holds.
+        self.unseen = [] if stream else [i for i in (1, 2, 5, 6) if i < len(samples)]
+        self.fitting = [x for index, x in enumerate(samples) if index not in self.unseen]
+        self._moments: dict[Call, Moments] = {}
+        self._rounded = functools.cache(
+            lambda call, levels: compensated_weights(Layer(call), self._moments[call], levels)
+        )
+
+    def weights(self, levels: Mapping[Call, int]) -> dict[Call, Weights]:
+        missing = levels.keys() - self._moments.keys()
+        self._moments |= measure_inputs(self.model, self.fitting, missing, covariance=True)
+        return {call: self._rounded(call, count) for call, count in levels.items()}
+
+    def loss(self, baseline: Candidate, candidate: Candidate) -> float:
+        """In dB, of the output that loses most."""
+        losses = (
+            figures(self.evaluator.errors(baseline, part))
+            - figures(self.evaluator.errors(candidate, part))
+            for part in {None, tuple(self.unseen) or None}
+        )
+        return max(float(each.max()) for each in losses)
 
 
-def coarsen(
-    exact: Candidate,
-    baseline: Candidate,
-    fitting: Sequence[Sequence[Tensor]],
-    evaluator: Evaluator,
-    allowance: float,
-    floor: float,
-) -> Trade | None:
-    """`exact` is `baseline` before its weights were rounded. No output may end below `floor`."""
-    if not any(layer.weight.numel() >= MIN_WEIGHTS for layer in own_layers(exact.model)):
-        return None
-    twins = dict(zip(exact.model.calls, baseline.model.calls, strict=True))
+def coarsen(baseline: Candidate, coarsener: Coarsener, allowance: float, floor: float) -> Candidate:
+    """No output may lose more than `allowance`, or end below `floor`."""
+    model, evaluator = baseline.model, coarsener.evaluator
+    layers = [
+        x
+        for x in own_layers(model)
+        if x.weight.numel() >= MIN_WEIGHTS and x.call not in baseline.split
+    ]
+    if not layers or not allowance:
+        return baseline
     measured = evaluator.costs(baseline)
-    costs = {
-        layer.call: measured.get(twins[layer.call], Cost()) for layer in own_layers(exact.model)
-    }
+    costs = {layer.call: measured.get(layer.call, Cost()) for layer in layers}
     savings = {
         call: _savings(Layer(call), cost)
         for call, cost in costs.items()
@@ -58,25 +79,22 @@ def coarsen(
     }
     cycles = sum(cost.cycles for cost in measured.values())
     if sum(saved[-1] for saved in savings.values()) <= MIN_SAVING * cycles:
-        return None
-    noise = estimate_noise(exact.model, exact.quants, fitting)
-    moments = measure_inputs(exact.model, fitting, savings)
-    rounder = Rounder(exact.model, moments)
+        return baseline
+    noise = estimate_noise(model, baseline.quants, coarsener.fitting)
     allowed = (10 ** (allowance / 10) - 1) * noise.total
     # Compensation takes back about half of what plain rounding would lose.
-    best, low, high, factor = None, 0.0, math.inf, 2.0
+    best, low, high, factor = baseline, 0.0, math.inf, 2.0
     for _ in range(ATTEMPTS if allowed else 0):
         levels, saved = _allocate(savings, noise.weights, factor * allowed)
-        if saved < MIN_SAVING * cycles or (best and levels == best.levels):
-            if not best and high == math.inf:
+        if saved < MIN_SAVING * cycles or (best.trade and levels == best.trade.levels):
+            if not best.trade and high == math.inf:
                 factor *= 2
                 continue
             break
-        candidate = exact.carried(*rounder(levels))
-        measures = evaluator.errors, evaluator.unseen_errors
-        loss = max(float((measure(baseline) - measure(candidate)).max()) for measure in measures)
-        if loss <= allowance and evaluator.errors(candidate).min() >= floor:
-            best, low = Trade(candidate, max(loss, 0.0), levels), factor
+        candidate = replace(baseline, weights={**baseline.weights, **coarsener.weights(levels)})
+        loss = coarsener.loss(baseline, candidate)
+        if loss <= allowance and figures(evaluator.errors(candidate)).min() >= floor:
+            best, low = replace(candidate, trade=Trade(max(loss, 0.0), levels)), factor
             if loss > 0.6 * allowance:
                 break
         else:
@@ -89,7 +107,8 @@ def coarsen(
 
 
 def _is_flash_bound(layer: Layer, cost: Cost) -> bool:
-    large = layer.weight.numel() >= MIN_WEIGHTS and layer.weight[0].numel() >= 32
+    # A shorter row costs more for its bias and scale than for its weights.
+    large = layer.weight[0].numel() >= 32
     return large and cost.constant_cycles > max(cost.least_cycles, cost.cycles / 2)
 
 

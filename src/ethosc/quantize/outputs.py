@@ -1,4 +1,4 @@
-"""The parts of an output that is a concatenation, since one range must serve them all."""
+"""What the graph says about how an output should be judged."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ import torch
 
 from ethosc.graph.model import Call, aten
 from ethosc.graph.traits import Trait
+from ethosc.report.accuracy import Meter
 
 MAX_PARTS = 16
 
 
 def output_parts(output: Any) -> dict[str, np.ndarray]:
-    """A mask over the output for each part. The steps of a recurrent layer are not parts."""
+    """A mask for each part of a concatenation, since one range must serve them all.
+
+    The steps of a recurrent layer are not parts."""
     moves = []
     while isinstance(output, Call) and _only_moves(output):
         moves.append(output)
@@ -44,3 +47,13 @@ def _moved_from(call: Call) -> Call:
     while _only_moves(call):
         call = call.args[0]
     return call
+
+
+def is_probability(output: Any) -> bool:
+    """Such an output is meant to be near zero most of the time, so only its whole size counts."""
+    op = _moved_from(output).op if isinstance(output, Call) else None
+    return op in (aten.sigmoid.default, aten.softmax.int)
+
+
+def meter_for(name: str, output: Any, limits: tuple[float, float] | None) -> Meter:
+    return Meter(name, output_parts(output), limits, in_detail=not is_probability(output))

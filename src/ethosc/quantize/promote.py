@@ -1,60 +1,103 @@
-"""Finds tensors to store as int16, at few cycles, until every output is accurate enough."""
+"""Ranks the int8 tensors by the error that int16 would remove, for the cycles that it would add."""
 
 from __future__ import annotations
 
-import bisect
-import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from torch import Tensor
-
-from ethosc.errors import CompileError
 from ethosc.graph.model import Call
-from ethosc.ir import INT8
+from ethosc.graph.signature import Signature
+from ethosc.graph.traits import Trait
+from ethosc.ir import INT8, INT16
 from ethosc.quantize.candidate import Candidate, Cost, Evaluator
-from ethosc.quantize.sensitivity import estimate_noise
+from ethosc.quantize.config import QuantConfig, ranges_around, setting_for
+from ethosc.quantize.plan import range_owners
+from ethosc.quantize.samples import Samples
+from ethosc.quantize.sensitivity import Noise, estimate_noise
 
-# After the search, this many of the costliest choices are tried without.
-PRUNING_TRIALS = 6
+# An operation that moves or rescales a tensor takes about this long for each element.
+CYCLES_PER_ELEMENT = 0.25
 
 
-def promote(
-    exact: Candidate,
-    build: Callable[[Collection[Call]], Candidate],
-    fixed: Collection[Call],
-    samples: Sequence[Sequence[Tensor]],
-    evaluator: Evaluator,
-    wanted: float,
-) -> list[Call]:
-    """`build` makes the model with some of `exact`'s calls in int16. `fixed` ones cannot be."""
+@dataclass(frozen=True)
+class Promotable:
+    """Ranges that become int16 together, such as the two ends of a state."""
 
-    @functools.cache
-    def reached(calls: frozenset[Call]) -> float:
-        return float(evaluator.errors(build(calls)).min())
+    calls: tuple[Call, ...]
+    noise: float
+    price: float
+    is_edge: bool
+    """The caller sees it, so firmware would have to change."""
+    is_state: bool
 
-    if reached(frozenset()) >= wanted:
-        return []
-    model, costs = exact.model, evaluator.costs(exact)
-    noise = estimate_noise(model, exact.quants, samples)
 
-    def price(call: Call) -> float:
-        """Its readers take twice the arithmetic, and it takes twice the traffic."""
-        readers = (costs.get(user, Cost()).least_cycles for user in model.users[call])
-        return sum(readers) + call.numel() / 2
+class Promoter:
+    def __init__(
+        self,
+        base: Candidate,
+        signature: Signature,
+        config: QuantConfig,
+        samples: Samples,
+        evaluator: Evaluator,
+    ) -> None:
+        self.base, self.signature, self.config = base, signature, config
+        self.samples, self.evaluator = samples, evaluator
 
-    narrow = [c for c, quant in exact.quants.items() if quant.dtype is INT8 and c not in fixed]
-    narrow.sort(key=lambda call: -(noise.rounding[call] + noise.clipping[call]) / price(call))
-    if (best := reached(frozenset(narrow))) < wanted:
-        held = " The inputs and outputs stay int8, as asked." if fixed else ""
-        raise CompileError(
-            f"{wanted:g} dB cannot be reached: with every tensor in int16, the worst output has "
-            f"{best:.1f} dB.{held} Weights are int8 at any precision; QAT may do better."
+    def widened(self, chosen: Iterable[Promotable], start: Candidate | None = None) -> Candidate:
+        start = start or self.base
+        wide = {call: INT16 for each in chosen for call in each.calls}
+        return replace(start, dtypes={**start.dtypes, **wide})
+
+    @cached_property
+    def noise(self) -> Noise:
+        return estimate_noise(self.base.model, self.base.quants, self.samples, centred=True)
+
+    @cached_property
+    def ranked(self) -> list[Promotable]:
+        """The best buy first. What the user has set to int8 is not among them."""
+        base, model, signature = self.base, self.base.model, self.signature
+        structure, costs = base.storage.structure, self.evaluator.costs(base)
+        owner = range_owners(structure)
+        sharers: dict[Call, list[Call]] = {}
+        for call, own in owner.items():
+            sharers.setdefault(own, []).append(call)
+        seen = [*model.inputs[: len(signature.arguments)], *model.outputs[: len(signature.results)]]
+        edges = {owner.get(x) for x in seen if isinstance(x, Call)}
+        ends = (
+            (owner.get(model.inputs[tie.input]), owner.get(model.outputs[tie.output]))
+            for tie in signature.state
         )
-    count = bisect.bisect_left(
-        range(len(narrow)), True, key=lambda n: reached(frozenset(narrow[:n])) >= wanted
-    )
-    chosen = narrow[:count]
-    for call in sorted(chosen, key=price, reverse=True)[:PRUNING_TRIALS]:
-        if reached(frozenset(chosen) - {call}) >= wanted:
-            chosen.remove(call)
-    return chosen
+        state = {call: pair[0] for pair in ends for call in pair if call}
+        pinned = ranges_around(
+            structure, lambda call: setting_for(call, self.config.by_module, None) is INT8
+        )
+        groups: dict[object, list[Call]] = {}
+        for call, quant in base.quants.items():
+            if quant.dtype is INT8 and not (call.quant or call in base.dtypes or call in pinned):
+                groups.setdefault(state.get(call) or call.group or call, []).append(call)
+        found = [
+            Promotable(
+                tuple(calls),
+                sum(self.noise.rounding[x] + self.noise.clipping[x] for x in calls),
+                sum(self._price(sharers.get(x, [x]), costs) for x in calls),
+                not edges.isdisjoint(calls),
+                any(x in state for x in calls),
+            )
+            for calls in groups.values()
+        ]
+        # The error in a state adds up from call to call, which one call's gradient cannot show.
+        return sorted(found, key=lambda x: (not x.is_state, -x.noise / x.price))
+
+    def _price(self, stored: Sequence[Call], costs: dict[Call, Cost]) -> float:
+        """A layer takes twice the arithmetic, unless it waits for its weights all the same."""
+        price = CYCLES_PER_ELEMENT * stored[-1].numel()
+        for user in dict.fromkeys(x for call in stored for x in self.base.model.users[call]):
+            cost = costs.get(user, Cost())
+            if not user.has(Trait.WEIGHTED):
+                price += cost.cycles / 2
+            elif cost.constant_cycles > cost.cycles / 2:
+                price += max(2 * cost.least_cycles - cost.cycles, 0)
+            else:
+                price += cost.cycles
+        return price

@@ -10,19 +10,33 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.qparams import QParams
-from ethosc.ir import INT8, DType
+from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.plan import MASK_MARGIN, MASKED
 
 BINS = 2048
 # int16 has levels to spare, so its range leaves room for data that calibration did not see.
 WIDE_HEADROOM = 1.5
+# The tail of a tensor's values is estimated from the peaks of so many batches. That is rough, so
+# it may widen a range only so far.
+TAIL_BATCHES = 8
+MAX_HEADROOM = {INT8: 1.5, INT16: 3.0}
 _FRACTIONS = np.concatenate([1 - np.arange(24) / 40, 0.4 * 0.85 ** np.arange(12)])
 
 Curve = Callable[[np.ndarray], np.ndarray]
 """What the model makes of a tensor's values: one row for each of its results."""
 
 
-class Range:
+def mask_floor(margin: float) -> float:
+    """Values at or below this are masks, which no range need hold."""
+    return MASKED if margin else -math.inf
+
+
+def mask_depth(margin: float) -> float:
+    """How far below the least real value a mask is stored."""
+    return margin or MASK_MARGIN
+
+
+class Histogram:
     """Counts values in `BINS` bins over [-reach, reach], and doubles the reach as needed."""
 
     def __init__(self, margin: float = 0.0) -> None:
@@ -32,18 +46,24 @@ class Range:
         self.masked = False
         self.counts = np.zeros(BINS)
         self.reach = 0.0
+        self.batches = self.elements = 0
+        self._peaks: tuple[list[float], list[float]] = [], []
+        """The furthest that batches have reached below zero, and above it, in descending order."""
 
     def observe(self, values: Tensor) -> None:
         values = values.detach().float()
         if not values.numel():
             return
         low, high = map(float, torch.aminmax(values))
-        floor = MASKED if self.margin else -math.inf
+        floor = mask_floor(self.margin)
         if not floor < low <= high < math.inf:
             self.masked |= bool((values <= floor).any())
             self.observe(values[(values > floor) & (values < math.inf)])
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self.batches, self.elements = self.batches + 1, self.elements + values.numel()
+        for peaks, peak in zip(self._peaks, (-low, high), strict=True):
+            peaks[:] = sorted([*peaks, peak], reverse=True)[: TAIL_BATCHES + 1]
         if (needed := max(-low, high)) < 1e-30:
             return
         self.reach = self.reach or needed
@@ -61,16 +81,44 @@ class Range:
     def is_constant(self) -> bool:
         return self.low >= self.high and not self.masked
 
-    def whole(self, dtype: DType) -> QParams:
+    def choose(
+        self, dtype: DType, *, clip: bool, headroom: bool = False, curve: Curve | None = None
+    ) -> QParams:
+        """The range policy. One batch is too few to say what may be clipped.
+
+        With `headroom`, the range also allows for values beyond any that have been seen.
+        """
+        clips = clip and dtype is INT8 and self.batches > 1
+        quant = self._least_error(curve) if clips else self._whole(dtype)
+        return self._with_headroom(quant) if headroom and self.batches >= TAIL_BATCHES else quant
+
+    def _with_headroom(self, quant: QParams) -> QParams:
+        """The batches' peaks are taken to have an exponential tail. A new batch then passes the
+        highest of n with odds of 1 / n, and each end goes out until what that would clip is
+        outweighed by the coarser rounding of everything else."""
+        ends, span = [-quant.low, quant.high], quant.high - quant.low
+        rounding = self.elements / self.batches * quant.scale**2 / 12
+        for side, peaks in enumerate(self._peaks):
+            peaks = peaks[: self.batches // 2 + 1]
+            tail = float(np.mean(peaks[:-1])) - peaks[-1]
+            if tail > 0 and 0 < peaks[0] <= ends[side] + quant.scale:
+                odds = tail * span / (self.batches * rounding)
+                wanted = peaks[0] + tail * math.log(max(odds, 1))
+                ends[side] = max(ends[side], min(wanted, MAX_HEADROOM[quant.dtype] * peaks[0]))
+        if ends == [-quant.low, quant.high]:
+            return quant
+        return QParams.covering(-ends[0], ends[1], quant.dtype)
+
+    def _whole(self, dtype: DType) -> QParams:
         low, high = (self.low, self.high) if self.low <= self.high else (0.0, 0.0)
         if self.masked:
-            low -= self.margin or MASK_MARGIN
+            low -= mask_depth(self.margin)
         room = 1.0 if dtype is INT8 else WIDE_HEADROOM
         return QParams.covering(low * room, high * room, dtype)
 
-    def best(self, curve: Curve | None = None) -> QParams:
+    def _least_error(self, curve: Curve | None) -> QParams:
         """The int8 range with the least squared error, of rounding and clipping together."""
-        whole = self.whole(INT8)
+        whole = self._whole(INT8)
         if self.masked or self.is_constant or not self.counts.any():
             return whole
         edges = np.linspace(-self.reach, self.reach, BINS + 1)

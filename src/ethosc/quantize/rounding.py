@@ -8,10 +8,9 @@ needs far fewer samples than the whole of it, and so does not just learn the cal
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model, aten
+from ethosc.graph.structure import Structure
 from ethosc.graph.weights import MAX_LEVEL, Weights
 
 MAX_COMPENSATED_CHANNELS = 2048
@@ -41,23 +41,29 @@ class Moments:
         return torch.as_tensor(self.total / self.pixels)
 
 
+def rounded_layers(model: Model) -> list[Layer]:
+    """Those that weigh a sum of squares are lowered in int32, from their float weights."""
+    exact = Structure(model).squares
+    return [layer for layer in map(Layer.of, model.calls) if layer and layer.call not in exact]
+
+
 def own_layers(model: Model) -> list[Layer]:
     """Weights that several calls share must stay the same in all, and so are left out."""
-    layers = list(filter(None, map(Layer.of, model.calls)))
+    layers = rounded_layers(model)
     uses = Counter(layer.call.args[1].data_ptr() for layer in layers)
     own = (layer for layer in layers if uses[layer.call.args[1].data_ptr()] == 1)
     return [layer for layer in own if not layer.is_transposed and layer.weight.isfinite().all()]
 
 
 def measure_inputs(
-    model: Model, samples: Sequence[Sequence[Tensor]], compensated: Collection[Call] = ()
+    model: Model, samples: Sequence[Sequence[Tensor]], calls: Collection[Call], *, covariance: bool
 ) -> dict[Call, Moments]:
-    found = {layer.call: Moments() for layer in own_layers(model)}
-    for inputs in samples:
+    found = {call: Moments() for call in calls}
+    for inputs in samples if calls else ():
         for source, value in model.trace(inputs):
             for call in model.users[source]:
                 if call in found:
-                    _add(found[call], Layer(call), value, call in compensated)
+                    _add(found[call], Layer(call), value, covariance)
     return found
 
 
@@ -82,45 +88,40 @@ def _add(moments: Moments, layer: Layer, value: Tensor, covariance: bool) -> Non
         moments.taps = moments.taps + taps @ taps.T
 
 
-class Rounder:
-    """Rounds a model's weights, and remembers each layer's result for the next attempt."""
-
-    def __init__(self, model: Model, moments: Mapping[Call, Moments]) -> None:
-        self.model, self.moments = model, moments
-        self._constants = functools.cache(
-            lambda call, levels: _rounded(Layer(call), moments[call], levels).args[1:]
-        )
-
-    def __call__(self, levels: Mapping[Call, int]) -> tuple[Model, dict[Call, Call]]:
-        """The new model, and what became of each call.
-
-        A layer in `levels` gets that many steps to each side of zero, with its errors compensated.
-        """
-        new: dict[Call, Call] = {}
-
-        def rule(old: Call, call: Call) -> Call:
-            if old in self.moments:
-                call = replace(call, args=(call.args[0], *self._constants(old, levels.get(old))))
-            new[old] = call
-            return call
-
-        return self.model.rewrite(rule), new
+def nearest_weights(model: Model) -> dict[Call, Weights]:
+    """For every layer whose constants are finite. Layers that share theirs share the result."""
+    rounded: dict[Hashable, Weights] = {}
+    found = {}
+    for layer in rounded_layers(model):
+        constants = [x for x in layer.call.args[1:3] if x is not None]
+        key = layer.call.op, layer.groups, *((x.data_ptr(), x.shape, x.stride()) for x in constants)
+        if key not in rounded and all(x.isfinite().all() for x in constants):
+            rounded[key] = Weights.nearest(layer.weight.float().numpy(), layer.bias.float().numpy())
+        if key in rounded:
+            found[layer.call] = rounded[key]
+    return found
 
 
-def _rounded(layer: Layer, moments: Moments, levels: int | None) -> Call:
-    weight = layer.weight.float()
-    if levels is None:
-        nearest = Weights.nearest(weight.numpy())
-        integers, steps = nearest.levels, nearest.steps
-    else:
-        peaks = weight.flatten(1).abs().amax(1).numpy()
-        steps = np.where(peaks > 0, peaks / levels, 1)
-        integers = _compensated(weight.flatten(1).numpy() / steps[:, None], layer, moments)
-    rounded = torch.from_numpy(integers.reshape(len(steps), -1) * steps[:, None].astype(np.float32))
-    rounded = rounded.reshape(weight.shape)
-    drift = ((rounded - weight) * layer.by_input(moments.mean)).flatten(1).sum(1)
-    dtype = layer.call.dtype
-    return layer.with_constants(rounded.to(dtype), (layer.bias - drift).to(dtype)).call
+def with_corrected_bias(layer: Layer, weights: Weights, moments: Moments) -> Weights:
+    errors = torch.from_numpy(weights.real) - layer.weight.float()
+    drift = (errors * layer.by_input(moments.mean)).flatten(1).sum(1)
+    return replace(weights, bias=(layer.bias.float() - drift.nan_to_num(0, 0, 0)).numpy())
+
+
+def compensated_weights(layer: Layer, moments: Moments, levels: int) -> Weights:
+    """With `levels` steps to each side of zero. `moments` must have the covariance."""
+    rows = layer.weight.float().flatten(1).numpy()
+    steps = np.abs(rows).max(1).astype(np.float64) / levels
+    integers = _compensated(rows / np.where(steps > 0, steps, 1)[:, None], layer, moments)
+    weights = Weights(np.ascontiguousarray(integers).reshape(layer.weight.shape), steps)
+    return with_corrected_bias(layer, weights, moments)
+
+
+def split_weights(layer: Layer) -> Weights:
+    """In two int8 parts, which together have about 16 bits."""
+    real = layer.weight.float().numpy()
+    first = Weights.nearest(real, layer.bias.float().numpy())
+    return replace(first, remainder=Weights.nearest(real - first.real))
 
 
 def _spread(covariance: Tensor | float, size: int, trust: float) -> np.ndarray | None:

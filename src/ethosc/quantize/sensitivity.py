@@ -18,8 +18,11 @@ from torch import Tensor
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
-from ethosc.quantize.outputs import output_parts
+from ethosc.ir import postorder
+from ethosc.quantize.outputs import is_probability, output_parts
 from ethosc.quantize.plan import MASKED
+from ethosc.report.accuracy import columns_of
+from ethosc.torch_private import map_tensors
 
 PASSES = 4
 
@@ -39,20 +42,39 @@ class Noise:
 
 
 def estimate_noise(
-    model: Model, quants: Mapping[Call, QParams], samples: Sequence[Sequence[Tensor]]
+    model: Model,
+    quants: Mapping[Call, QParams],
+    samples: Sequence[Sequence[Tensor]],
+    *,
+    centred: bool = False,
 ) -> Noise:
-    """What has no gradient, such as a comparison, is seen to add nothing."""
-    noise, random = Noise(), torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(RuntimeError):
-        for inputs in samples[:PASSES]:
-            _one_pass(model, quants, inputs, random, noise, min(len(samples), PASSES))
+    """If `centred`, an output's power is that of how it varies, and each column counts alike.
+
+    No error is seen to pass through what has no gradient, such as a comparison.
+    """
+    noise, random, samples = Noise(), torch.Generator().manual_seed(0), samples[:PASSES]
+    ends = Model(model.inputs, tuple(_float_ends(model)))
+    powers = {}
+    if centred and len(samples) == PASSES:
+        for end, *values in zip(ends.outputs, *map(ends.run, samples), strict=True):
+            powers[end] = torch.stack(values).float().var(0)
+    with torch.inference_mode(False), torch.enable_grad():
+        for inputs in samples:
+            _one_pass(ends, quants, inputs, powers, random, noise, len(samples))
     return noise
+
+
+def _float_ends(model: Model) -> list[Call]:
+    """The float outputs. For an index or a mask, the floats that it was found from."""
+    earlier = postorder(model.results, lambda call: [] if call.is_float else call.inputs)
+    return [call for call in earlier if call.is_float]
 
 
 def _one_pass(
     model: Model,
     quants: Mapping[Call, QParams],
     inputs: Sequence[Tensor],
+    powers: Mapping[Call, Tensor],
     random: torch.Generator,
     noise: Noise,
     passes: int,
@@ -67,15 +89,15 @@ def _one_pass(
             weights[call] = call.args[1].detach().requires_grad_()
             values[call] = call.op(values[call.args[0]], weights[call], *call.args[2:])
         else:
-            values[call] = call.compute(values.__getitem__)
+            values[call] = _differentiable(call, values)
     outputs = [x for x in model.results if x.is_float and values[x].requires_grad]
-    stored = [call for call in quants if values[call].requires_grad]
+    stored = [call for call in quants if call in values and values[call].requires_grad]
     if not outputs:
         return
     gradients = torch.autograd.grad(
         [values[x] for x in outputs],
         [*(values[call] for call in stored), *weights.values()],
-        [_probe(x, values[x].detach(), random) for x in outputs],
+        [_probe(x, powers.get(x), values[x].detach(), random) for x in outputs],
         allow_unused=True,
     )
     for index, (call, gradient) in enumerate(zip([*stored, *weights], gradients, strict=True)):
@@ -94,10 +116,27 @@ def _one_pass(
         noise.rounding[call] += float((reach * (value != 0)).sum()) * quant.scale**2 / 12  # type: ignore[assignment]
 
 
-def _probe(output: Call, value: Tensor, random: torch.Generator) -> Tensor:
-    power = torch.zeros_like(value)
-    masks = [torch.from_numpy(mask) for mask in output_parts(output).values()]
-    for mask in masks or [torch.ones_like(value, dtype=torch.bool)]:
-        power[mask] = value[mask].nan_to_num(0, 0, 0).square().sum()
+def _differentiable(call: Call, values: Mapping[Call, Any]) -> Any:
+    """The call's value. If PyTorch has no derivative for it, gradients start afresh from it."""
+    with contextlib.suppress(RuntimeError):
+        value = call.compute(values.__getitem__)
+        first = value[0] if isinstance(value, tuple | list) else value
+        has_none = type(getattr(first, "grad_fn", None)).__name__ in ("NotImplemented", "Error")
+        if not has_none and (not call.is_float or value.requires_grad):
+            return value
+    with torch.no_grad():
+        value = call.compute(values.__getitem__)
+    return map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), value)
+
+
+def _probe(output: Call, spread: Tensor | None, value: Tensor, random: torch.Generator) -> Tensor:
+    """`spread` is each element's variance over the samples, if that is what counts."""
+    masks = list(output_parts(output).values())
+    energy = value.float().square()
+    if spread is not None and spread.any() and not is_probability(output):
+        masks, energy = list(columns_of(output.shape).values()) or masks, spread
+    power = torch.zeros_like(energy)
+    for mask in list(map(torch.as_tensor, masks)) or [torch.ones_like(value, dtype=torch.bool)]:
+        power[mask] = energy[mask].nan_to_num(0, 0, 0).sum()
     signs = torch.randint(2, value.shape, generator=random) * 2 - 1
-    return torch.where(power > 0, signs * power.rsqrt(), 0)
+    return torch.where(power > 0, signs * power.rsqrt(), 0).to(value.dtype)

@@ -2,47 +2,62 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ethosc.graph.model import Call
+from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
 from ethosc.graph.structure import Structure
 from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.plan import plan
-from ethosc.quantize.ranges import Curve, Range
+from ethosc.quantize.ranges import Curve, Histogram
 
 # A reciprocal that varies by less than this factor is precise enough in int8.
 NARROW_SPREAD = 8
 
 
 class Statistics:
-    def __init__(self, structure: Structure) -> None:
-        self.structure, self.needs = structure, plan(structure)
-        shared: dict[Hashable, Range] = {}
-        self.ranges = {
-            call: shared.setdefault(call.group or call, Range(need.margin))
-            for call, need in self.needs.items()
+    """What a model's tensors held. Once made, it does not change."""
+
+    def __init__(self, model: Model, samples: Iterable[Sequence[Tensor]]) -> None:
+        self.structure = structure = Structure(model)
+        self.specs = {
+            call: spec for call, spec in plan(structure).items() if _is_read_on_npu(call, model)
         }
-        self.count = 0
-        self._best: dict[Range, QParams] = {}
+        shared: dict[Hashable, Histogram] = {}
+        self.histograms = {
+            call: shared.setdefault(call.group or call, Histogram(spec.margin))
+            for call, spec in self.specs.items()
+        }
+        self.count, self.headroom = 0, False
         self._functions: dict[Call, list[Call]] = {}
         for call, source in structure.source.items():
             self._functions.setdefault(source, []).append(call)
+        self._observe(samples)
 
-    def observe(self, samples: Iterable[Sequence[Tensor]]) -> None:
+    def extended(self, samples: Iterable[Sequence[Tensor]], *, headroom: bool) -> Statistics:
+        """With more samples. `headroom` is that of `Histogram.choose`."""
+        result = copy.copy(self)
+        copies = {x: copy.deepcopy(x) for x in self.histograms.values()}
+        result.histograms = {call: copies[x] for call, x in self.histograms.items()}
+        result.headroom = headroom
+        result._observe(samples)
+        return result
+
+    def _observe(self, samples: Iterable[Sequence[Tensor]]) -> None:
+        self._chosen: dict[tuple[Histogram, DType, bool], QParams] = {}
         for inputs in samples:
             self.count += 1
-            self._best.clear()
             for call, value in self.structure.model.trace(inputs):
-                if call in self.ranges:
-                    self.ranges[call].observe(value)
+                if call in self.histograms:
+                    self.histograms[call].observe(value)
 
     def needed_type(self, call: Call) -> DType:
-        need, seen = self.needs[call], self.ranges[call]
+        need, seen = self.specs[call], self.histograms[call]
         benign = need.divides and 0 < seen.high <= NARROW_SPREAD * seen.low
         # A mask takes up most of the range, and int8 would leave the values too little of it.
         return (
@@ -51,17 +66,17 @@ class Statistics:
 
     def quants(self, dtypes: Mapping[Call, DType], *, clip: bool) -> dict[Call, QParams]:
         """`dtypes` overrides the types that the plan calls for."""
-        return {call: self._quant(call, dtypes.get(call), clip) for call in self.needs}
+        return {call: self._quant(call, dtypes.get(call), clip) for call in self.specs}
 
     def _quant(self, call: Call, dtype: DType | None, clip: bool) -> QParams:
-        seen, dtype = self.ranges[call], dtype or self.needed_type(call)
         if call.quant:
             return call.quant
-        if dtype is INT16 or not clip or self.needs[call].whole_range:
-            return seen.whole(dtype)
-        if seen not in self._best:
-            self._best[seen] = seen.best(self._curve(call))
-        return self._best[seen]
+        seen, dtype = self.histograms[call], dtype or self.needed_type(call)
+        clip = clip and not self.specs[call].whole_range
+        if (seen, dtype, clip) not in self._chosen:
+            chosen = seen.choose(dtype, clip=clip, headroom=self.headroom, curve=self._curve(call))
+            self._chosen[seen, dtype, clip] = chosen
+        return self._chosen[seen, dtype, clip]
 
     def _curve(self, source: Call) -> Curve | None:
         """If only tables read a tensor, its error matters only as far as it comes through them."""
@@ -83,3 +98,9 @@ class Statistics:
             return torch.stack(ends).double().numpy()
 
         return curve
+
+
+def _is_read_on_npu(call: Call, model: Model) -> bool:
+    """Inside a module that stays in float, nothing is rounded."""
+    touching = [*([call] if call.inputs else []), *model.users[call]]
+    return not touching or not all(x.scope and x.scope.stays_float for x in touching)

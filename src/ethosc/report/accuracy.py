@@ -1,9 +1,10 @@
-"""Measures an output against its reference, a sample at a time, in constant memory."""
+"""Measures an output against its reference, a sample at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import SupportsFloat
 
 import numpy as np
@@ -11,6 +12,13 @@ import numpy as np
 from ethosc.report.data import OutputError, PartError
 
 MAX_DB = 100.0
+# Below this, the error is more than a tenth of the signal; below this, a third.
+POOR_DB, LOST_DB = 20.0, 10.0
+POOR_AGREEMENT = 0.9
+# An output of at most so many columns and elements has its columns judged one by one.
+MAX_COLUMNS, MAX_SMALL = 16, 256
+# With fewer samples than this, neither their spread nor their median means anything.
+MIN_SAMPLES = 4
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -20,18 +28,34 @@ def decibels(signal: float, noise: float) -> float:
     return max(min(10 * math.log10(signal / noise), MAX_DB), -MAX_DB)
 
 
+def columns_of(shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """A mask for each column of a small output."""
+    axis = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
+    if axis is None or shape[axis] > MAX_COLUMNS or math.prod(shape) > MAX_SMALL:
+        return {}
+    return {f"column {i}": np.indices(shape)[axis] == i for i in range(shape[axis])}
+
+
 class Meter:
     def __init__(
         self,
         name: str,
         parts: Mapping[str, np.ndarray] | None = None,
         limits: tuple[float, float] | None = None,
+        *,
+        in_detail: bool = True,
     ) -> None:
-        """`parts` holds a mask for each part of the output, and `limits` the ends of its range."""
+        """`parts` holds a mask for each part of the output, and `limits` the ends of its range.
+
+        `in_detail` judges it by how it varies too, and column by column, and sample by sample.
+        """
+        self._detail = _Detail() if in_detail else None
         self.name, self.parts, self.limits = name, parts or {}, limits
         self._sums: dict[str, float] = {}
         self._max_error = 0.0
         self._is_real = True
+        self.label_problem: str | None = None
+        """Why the labels cannot be this output's classes, if they cannot."""
 
     def _add(self, **amounts: SupportsFloat) -> None:
         for key, amount in amounts.items():
@@ -58,26 +82,36 @@ class Meter:
         self._max_error = max(self._max_error, float(np.abs(error).max(initial=0)))
         self._add(signal=np.vdot(want, want), noise=np.vdot(error, error), elements=want.size)
         self._add(power=np.vdot(have, have), product=np.vdot(want, have))
+        if self._detail and self._is_real:
+            self._detail.add(want, error)
         for name, mask in self.parts.items():
             self._add(**{f"signal {name}": (want[mask] ** 2).sum()})
             self._add(**{f"noise {name}": (error[mask] ** 2).sum()})
         if self.limits:
             self._add(clipped=np.count_nonzero((want < self.limits[0]) | (want > self.limits[1])))
+        classes = math.inf
         if self._is_real:
             if not _are_class_scores(want.shape):
                 return
+            classes = max(want.shape[1:] or want.shape)
             want, have = (
                 x.reshape(-1, max(x.shape[1:] or x.shape)).argmax(1) for x in (want, have)
             )
         self._add(equal=np.count_nonzero(want == have), answers=want.size)
         if label is not None and label.size == want.size:
+            if len(bad := label[(label < 0) | (label >= classes) | (label != np.floor(label))]):
+                span = f"from 0 to {classes - 1}" if self._is_real else "from 0 up"
+                self.label_problem = (
+                    f"The label {bad.flat[0]:g} cannot be a class of {self.name}, so the "
+                    f"accuracies mean little. Labels are whole numbers {span}."
+                )
             right, also = (np.count_nonzero(x.ravel() == label.ravel()) for x in (have, want))
             self._add(right=right, reference_right=also, labels=label.size)
 
     def result(self) -> OutputError:
         sums, real = self._sums, self._is_real
         lengths = math.sqrt(sums["signal"] * sums["power"])
-        return OutputError(
+        error = OutputError(
             self.name,
             decibels(sums["signal"], sums["noise"]) if real else None,
             sums["product"] / lengths if real and lengths else None,
@@ -90,6 +124,49 @@ class Meter:
             self._ratio("right", "labels"),
             self._ratio("reference_right", "labels"),
         )
+        return self._detail.added_to(error) if self._detail else error
+
+
+class _Detail:
+    """Each element's spread (by Welford's method) and noise, and each sample's signal and noise."""
+
+    def __init__(self) -> None:
+        self.mean = self.spread = self.noise = np.zeros(())
+        self.samples: list[tuple[float, float]] = []
+
+    def add(self, want: np.ndarray, error: np.ndarray) -> None:
+        self.samples.append((float(np.vdot(want, want)), float(np.vdot(error, error))))
+        change = want - self.mean
+        self.mean = self.mean + change / len(self.samples)
+        self.spread = self.spread + change * (want - self.mean)
+        self.noise = self.noise + error**2
+
+    def added_to(self, error: OutputError) -> OutputError:
+        count = len(self.samples)
+        if count < MIN_SAMPLES:
+            return error
+        signal, noise = np.array(self.samples).T
+        typical = float(np.median(signal))
+        return replace(
+            error,
+            variation_db=self._beside_spread(np.ones(self.noise.shape, bool)),
+            columns=tuple(
+                PartError(name, figure)
+                for name, mask in columns_of(self.noise.shape).items()
+                if (figure := self._beside_spread(mask)) is not None
+            ),
+            median_sqnr_db=decibels(typical, float(np.median(noise))) if typical else None,
+            # A quiet sample is not held to its own small signal.
+            lowest_sqnr_db=min(map(decibels, np.maximum(signal, signal.mean()), noise)),
+            largest_share=float(signal.max() / signal.sum()) if signal.any() else None,
+        )
+
+    def _beside_spread(self, mask: np.ndarray) -> float | None:
+        """None for what is constant, to within the rounding of floats."""
+        count, spread = len(self.samples), float(self.spread[mask].sum())
+        if spread <= 1e-12 * count * (self.mean[mask] ** 2).sum():
+            return None
+        return decibels(spread * count / (count - 1), float(self.noise[mask].sum()))
 
 
 def _are_class_scores(shape: tuple[int, ...]) -> bool:
@@ -97,7 +174,7 @@ def _are_class_scores(shape: tuple[int, ...]) -> bool:
     return 0 not in shape and sum(size > 1 for size in shape[1:] or shape) == 1
 
 
-def figures(errors: list[OutputError] | tuple[OutputError, ...]) -> np.ndarray:
+def figures(errors: Sequence[OutputError]) -> np.ndarray:
     """In dB, for every output and every part of one. Agreement counts as its odds."""
     found = []
     for error in errors:
@@ -106,3 +183,31 @@ def figures(errors: list[OutputError] | tuple[OutputError, ...]) -> np.ndarray:
         elif error.agreement is not None:
             found.append(decibels(1, 1 - error.agreement))
     return np.array(found or [MAX_DB])
+
+
+def aspects(error: OutputError) -> dict[str, float]:
+    """Every figure by which an output may be poor, by what it is of. `POOR_DB` is the bar."""
+    if error.sqnr_db is None:
+        odds = decibels(1 - POOR_AGREEMENT, 1 - (error.agreement or 0))
+        return {} if error.agreement is None else {"": POOR_DB + odds}
+    found = {
+        "": error.sqnr_db,
+        **{part.name: part.sqnr_db for part in error.parts},
+        "beside how it varies": error.variation_db,
+        **{f"{column.name} beside how it varies": column.sqnr_db for column in error.columns},
+        "on the median sample": error.median_sqnr_db,
+    }
+    return {name: figure for name, figure in found.items() if figure is not None}
+
+
+def quality(errors: Sequence[OutputError]) -> np.ndarray:
+    return np.array([figure for error in errors for figure in aspects(error).values()] or [MAX_DB])
+
+
+def is_poor(errors: Sequence[OutputError]) -> bool:
+    return bool(quality(errors).min() < POOR_DB)
+
+
+def total_noise(decibels: np.ndarray) -> float:
+    """As a share of the signal, so that the worst figures count most."""
+    return float(np.sum(10 ** (-decibels / 10)))

@@ -65,7 +65,7 @@ class Fallback:
 
 @dataclass(frozen=True)
 class PartError:
-    """One part of an output that is a concatenation."""
+    """One part of an output that is a concatenation, or one column."""
 
     name: str
     sqnr_db: float
@@ -87,6 +87,15 @@ class OutputError:
     accuracy: float | None = None
     """Top-1 against labels."""
     reference_accuracy: float | None = None
+    variation_db: float | None = None
+    """Like the SQNR, with each element's variance over the samples as the signal."""
+    columns: tuple[PartError, ...] = ()
+    """The same for each column of a small output."""
+    median_sqnr_db: float | None = None
+    lowest_sqnr_db: float | None = None
+    """Of one sample, whose signal is taken as no less than the mean."""
+    largest_share: float | None = None
+    """Of the signal, that one sample supplies."""
 
 
 @dataclass(frozen=True)
@@ -111,13 +120,27 @@ class WeightTrade:
 
 @dataclass(frozen=True)
 class Promotion:
-    """What it took to reach `min_sqnr`. Both cycle counts are before tuning."""
+    """What it took to reach `min_sqnr`."""
 
     min_sqnr_db: float
     reached_db: float
     places: tuple[Place, ...]
     cycles_before: int
     cycles_after: int
+
+
+@dataclass(frozen=True)
+class Spending:
+    """What was made more precise than int8, and what that cost."""
+
+    places: tuple[Place, ...]
+    """Whose results are int16."""
+    split: tuple[Place, ...]
+    """Whose weights are in two parts."""
+    edges: tuple[str, ...]
+    """The inputs and outputs that became int16."""
+    int8_cycles: int
+    int8_sram_bytes: int
 
 
 @dataclass(frozen=True)
@@ -153,6 +176,7 @@ class CompileFigures:
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     advice: tuple[str, ...]
+    spending: Spending | None = None
 
 
 @dataclass(frozen=True)

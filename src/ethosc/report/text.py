@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ethosc.report import wording
+from ethosc.report.accuracy import is_poor
 from ethosc.report.data import Blame, CompileFigures, OutputError, ValidationFigures
 from ethosc.report.plain import columns, plain
 from ethosc.report.wording import counted, decibels, percent, size
@@ -23,7 +24,7 @@ def report_text(report: CompileFigures) -> str:
     if report.errors:
         rows = [row for error in report.errors for row in _brief(error)]
         lines += ["", f"Error against {report.reference}", *columns(rows)]
-    if wording.is_poor(report.errors):
+    if is_poor(report.errors):
         lines += _blame(report.blame[:BLAMED_IN_SUMMARY])
     return _joined(lines + _remarks(report.warnings, report.notes))
 
@@ -53,6 +54,8 @@ def _figures(report: CompileFigures) -> Iterator[list[str]]:
         yield ["check", wording.check(report.check, report.delegates)]
     if report.weight_trade and report.weight_trade.bits:
         yield ["weights", wording.weight_trade(report.weight_trade)]
+    if report.spending:
+        yield ["precision", wording.spending(report.spending, report.cycles)]
     if report.promotion:
         yield ["min SQNR", wording.promotion(report.promotion)]
 
@@ -64,6 +67,8 @@ def _brief(error: OutputError) -> Iterator[list[str]]:
     yield [error.name, f"{decibels(error.sqnr_db)} SQNR, largest error {error.max_error:.3g}"]
     for part in error.parts:
         yield [f"  {part.name}", decibels(part.sqnr_db)]
+    for name, figure in wording.poor_aspects(error).items():
+        yield [f"  {name}", decibels(figure)]
 
 
 def _blame(blamed: Sequence[Blame]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ethosc.report import wording
+from ethosc.report.accuracy import POOR_AGREEMENT, POOR_DB, is_poor
 from ethosc.report.data import CompileFigures
 from ethosc.report.wording import counted, size
 
@@ -46,9 +47,15 @@ def _accurate(report: CompileFigures) -> Verdict:
     facts += [] if share is None else [f"Lowest agreement: {wording.percent(share)}."]
     if not facts:
         return Verdict("Accurate?", "Unknown", "No output was measured.")
+    for error in report.errors:
+        poor = wording.poor_aspects(error)
+        facts += [
+            f"{error.name}, {x}: {wording.decibels(poor[x])}."
+            for x in sorted(poor, key=poor.__getitem__)[:1]
+        ]
     evidence = " ".join(facts)
-    if wording.is_poor(report.errors):
-        bar = f"{wording.POOR_DB:g} dB SQNR or {wording.POOR_AGREEMENT:.0%} agreement"
+    if is_poor(report.errors):
+        bar = f"{POOR_DB:g} dB SQNR or {POOR_AGREEMENT:.0%} agreement"
         return Verdict("Accurate?", "No", f"{evidence} Less than {bar} counts as poor.")
     if report.samples < 2:
         data = counted(report.samples, "calibration sample")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ethosc.report.accuracy import MAX_DB
-from ethosc.report.data import CompileFigures, OutputError, Promotion, SystemSummary, WeightTrade
-
-# Below this, the error is more than a tenth of the signal.
-POOR_DB = 20.0
-POOR_AGREEMENT = 0.9
+from ethosc.report.accuracy import MAX_DB, POOR_DB, aspects
+from ethosc.report.data import (
+    CompileFigures,
+    OutputError,
+    Promotion,
+    Spending,
+    SystemSummary,
+    WeightTrade,
+)
 
 
 def size(count: int) -> str:
@@ -79,13 +82,23 @@ def weight_trade(trade: WeightTrade) -> str:
 
 
 def promotion(of: Promotion) -> str:
-    outcome = f"reached {decibels(of.reached_db)}, for a goal of {of.min_sqnr_db:g} dB,"
-    if not of.places:
-        return f"{outcome} with no layer promoted"
+    return f"reached {decibels(of.reached_db)}, for a goal of {of.min_sqnr_db:g} dB"
+
+
+def spending(of: Spending, cycles: int) -> str:
+    done = [f"{counted(len(of.places), 'layer')} in int16"] if of.places else []
+    done += [f"{counted(len(of.split), 'layer')} with weights in two parts"] if of.split else []
+    change = cycles / max(of.int8_cycles, 1) - 1
     return (
-        f"{outcome} with {counted(len(of.places), 'layer')} in int16: an estimated "
-        f"{of.cycles_before:,} cycles became {of.cycles_after:,}, before tuning"
+        f"{' and '.join(done)}, for {abs(change):.1%} {'more' if change >= 0 else 'fewer'} cycles "
+        f"than int8, which needs {size(of.int8_sram_bytes)} of SRAM"
     )
+
+
+def poor_aspects(error: OutputError) -> dict[str, float]:
+    """Those that the output's own SQNR and its parts' do not show."""
+    shown = {"", *(part.name for part in error.parts)}
+    return {name: x for name, x in aspects(error).items() if x < POOR_DB and name not in shown}
 
 
 def lowest_sqnr(errors: Sequence[OutputError]) -> float | None:
@@ -100,11 +113,6 @@ def lowest_agreement(errors: Sequence[OutputError]) -> float | None:
     return min((share for share in shares if share is not None), default=None)
 
 
-def is_poor(errors: Sequence[OutputError]) -> bool:
-    figures = (lowest_sqnr(errors), POOR_DB), (lowest_agreement(errors), POOR_AGREEMENT)
-    return any(figure is not None and figure < bar for figure, bar in figures)
-
-
 def error_table(errors: Sequence[OutputError]) -> list[list[str]]:
     """A heading, then a row for each output and part, without the columns that apply to none."""
     heading = ["output", "SQNR", "cosine", "largest error", "clipped", "agreement"]
@@ -116,6 +124,7 @@ def error_table(errors: Sequence[OutputError]) -> list[list[str]]:
         figures = [decibels(error.sqnr_db), cosine, f"{error.max_error:.3g}", *map(percent, shares)]
         rows.append([error.name, *figures])
         blanks = [""] * (len(heading) - 2)
-        rows += [[f"  {part.name}", decibels(part.sqnr_db), *blanks] for part in error.parts]
+        details = {part.name: part.sqnr_db for part in error.parts} | poor_aspects(error)
+        rows += [[f"  {name}", decibels(figure), *blanks] for name, figure in details.items()]
     used = [at for at in range(len(heading)) if any(row[at] not in ("", "-") for row in rows)]
     return [[row[at] for at in used] for row in (heading, *rows)] if rows else []

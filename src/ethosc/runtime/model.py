@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ethosc.errors import InputError, SimulationError
 from ethosc.formats import pte_reader, tflite_reader, tflite_schema
 from ethosc.formats.files import MAX_FILE_BYTES, read_bounded
-from ethosc.formats.program import CpuCall, Instruction, NpuCall, PlannedTensor, Program
+from ethosc.formats.program import CpuCall, Endpoint, Instruction, NpuCall, PlannedTensor, Program
 from ethosc.runtime import boundary
 from ethosc.runtime.delegate import Delegate
 from ethosc.runtime.kernels import KERNELS, dequantize
@@ -61,7 +61,7 @@ def _within_memory() -> Iterator[None]:
 
 
 class LoadedModel:
-    """Runs one file any number of times, from one thread. Mutable buffers keep their state."""
+    """Runs one file any number of times, from one thread. A model's own state carries over."""
 
     @_within_memory()
     def __init__(self, source: ModelFile) -> None:
@@ -72,6 +72,28 @@ class LoadedModel:
         self._stored = _allocate(self.program)
         self._simulator = functools.cache(Simulator)
         self._steps = [self._prepare(step) for step in self.program.steps]
+        self._state = _tied_state(self.program)
+        tied = {end.value for *ends, _ in self._state for end in ends}
+        self.inputs, self.outputs = (
+            tuple(end for end in ends if end.value not in tied)
+            for ends in (self.program.inputs, self.program.outputs)
+        )
+        """What `run` takes and returns."""
+        self.reset()
+
+    def reset(self) -> None:
+        """Puts the model's own state back to its first value."""
+        for index, memory in self._stored.items():
+            tensor = self.program.values[index]
+            if isinstance(tensor, PlannedTensor) and tensor.location and tensor.data is None:
+                memory[...] = 0
+        for index, memory in self._stored.items():
+            if (data := getattr(self.program.values[index], "data", None)) is not None:
+                memory.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+        for given, _, initial in self._state:
+            self._stored[given.value].reshape(-1).view(np.uint8)[:] = np.frombuffer(
+                initial, np.uint8
+            )
 
     @_within_memory()
     def run(self, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
@@ -81,7 +103,7 @@ class LoadedModel:
         passed through. A .pte's outputs are as the program returns them. A .tflite's follow its
         inputs: real values in float32 if a quantized input was given as floats, else as stored.
         """
-        endpoints = self.program.inputs
+        endpoints = self.inputs
         if not isinstance(inputs, list | tuple):
             raise InputError("give the inputs as a list of arrays, even if there is only one")
         if len(inputs) != len(endpoints):
@@ -95,8 +117,10 @@ class LoadedModel:
                 self._logical(endpoint.value)[...] = boundary.convert(array, endpoint)
         for step in self._steps:
             step()
+        for given, made, _ in self._state:
+            self._stored[given.value][...] = self._stored[made.value]
         results = []
-        for endpoint in self.program.outputs:
+        for endpoint in self.outputs:
             result, port = self._logical(endpoint.value).copy(), endpoint.port
             if self.program.container == ".tflite" and given_reals and port.scale is not None:
                 result = np.asarray(dequantize(result, port.scale, port.zero_point))
@@ -132,6 +156,22 @@ class LoadedModel:
         return self._stored[index].transpose(np.argsort(tensor.dim_order).tolist())
 
 
+def _tied_state(program: Program) -> list[tuple[Endpoint, Endpoint, bytes]]:
+    """A .tflite shows its own state as inputs and outputs. A .pte keeps it in mutable buffers."""
+    metadata = next((call.metadata for call in program.npu_calls), None)
+    if program.container != ".tflite" or metadata is None:
+        return []
+    inputs, outputs = ({x.port.name: x for x in ends} for ends in (program.inputs, program.outputs))
+    found = []
+    for tie in metadata.state:
+        given, made = inputs.get(tie.input), outputs.get(tie.output)
+        if tie.initial is not None and given and made:
+            if given.tensor != made.tensor or given.tensor.nbytes != len(tie.initial):
+                raise InputError(f"the file's state {tie.input!r} does not match its tensors")
+            found.append((given, made, tie.initial))
+    return found
+
+
 def _allocate(program: Program) -> dict[int, np.ndarray]:
     """Each tensor's memory, in stored order. Planned tensors overlap just as on the device."""
     tensors = {
@@ -151,7 +191,5 @@ def _allocate(program: Program) -> dict[int, np.ndarray]:
         else:
             arena, offset = tensor.location
             memory = arenas[arena][offset : offset + tensor.nbytes]
-        if tensor.data is not None:
-            memory[:] = np.frombuffer(tensor.data, np.uint8)
         stored[index] = memory.view(tensor.dtype).reshape(tensor.stored_shape)
     return stored

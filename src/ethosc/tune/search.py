@@ -54,6 +54,10 @@ class Tuner:
         """The starting point: the first form of every node, and Vela's own schedule."""
         return self._compile(graph, first_form, self.schedule, profile)
 
+    def ranked(self, graph: ir.Graph) -> Trial:
+        """A good guess at the tuned result: the forms that are best alone."""
+        return self._compile(graph, self.ranking.choose, self.schedule)
+
     def tune(self, graph: ir.Graph) -> Trial:
         """Raises `NoForm` or `VelaError` if no trial compiles."""
         weights = sum(n.op.weights.size for n in graph.nodes if isinstance(n.op, ir.Conv))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,23 +25,27 @@ from ethosc.graph.model import (
     leaves,
 )
 from ethosc.importers import builder
-from ethosc.importers.torch import mutation
+from ethosc.importers.torch import mutation, state
 from ethosc.importers.torch.scopes import read_scope
 from ethosc.importers.torch.specs import shape_of
 from ethosc.ir import Origin, Shape
+from ethosc.torch_private import map_tensors
 
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
-def capture(program: ExportedProgram) -> Model:
-    """Parameters become constants. Dynamic shapes become those of the example inputs."""
-    # Functionalizing drops a write to a lifted constant, so this must come first.
-    signature = program.graph_signature
-    stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
-    mutation.refuse_state(program.graph_module, stored, signature.buffers_to_mutate)
-    if mutation.needs_functionalizing(program.graph_module):
-        program = program.run_decompositions({})
-    state = _stored(program)
+def capture(program: ExportedProgram) -> tuple[Model, list[Tensor]]:
+    """The model, and the first value of each input that is its own state.
+
+    Parameters become constants. Dynamic shapes become those of the example inputs.
+    """
+    changed = state.changed_names(program)
+    state.refuse_aliases(program, changed)
+    _refuse_non_finite(program)
+    if changed or mutation.needs_functionalizing(program.graph_module):
+        program = state.functionalized(program)
+    stored, changed = state.stored_tensors(program), state.changed_names(program)
+    old = {name: state.state_input(name, x) for name, x in stored.items() if name in changed}
     inputs: list[Call] = []
     arguments: list[Any] = []
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -52,14 +56,15 @@ def capture(program: ExportedProgram) -> Model:
             inputs.append(_input(node))
             arguments.append(inputs[-1])
         else:
-            arguments.append(state[spec.target])
-    buffers = program.graph_signature.inputs_to_buffers
-    mutation.refuse_state(program.graph_module, buffers, program.graph_signature.buffers_to_mutate)
+            arguments.append(old[spec.target] if spec.target in old else stored[spec.target])
     with torch.no_grad():
         results = _Tracer(trainable=False).graph(program.graph_module, arguments)
-    specs = program.graph_signature.output_specs
-    outputs = [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
-    return settle(builder.within_limits(Model(tuple(inputs), tuple(outputs))))
+    pairs = list(zip(results, program.graph_signature.output_specs, strict=True))
+    outputs = [x for x, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
+    updates = {old[spec.target]: x for x, spec in pairs if spec.target in old}
+    model = settle(builder.within_limits(state.with_state(inputs, outputs, updates)))
+    initial = [stored[call.name].clone() for call in model.inputs[len(inputs) :]]
+    return state.separated(model, len(initial)), initial
 
 
 def capture_trainable(
@@ -73,40 +78,52 @@ def capture_trainable(
     inputs = tuple(x for x in arguments if isinstance(x, Call))
     for call, shape in zip(inputs, shapes or (), strict=False):
         call.shape = shape
-    attributes = {node.name: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
-    mutation.refuse_state(module, attributes, {})
-    tracer = _Tracer(trainable=True, resized=shapes is not None)
-    return builder.within_limits(
-        Model(inputs, tuple(tracer.graph(module, arguments)))
-    ), tracer.shapes
+    variables = mutation.state_attributes(module)
+    old = {name: state.state_input(name, operator.attrgetter(name)(module)) for name in variables}
+    tracer = _Tracer(trainable=True, resized=shapes is not None, variables=old)
+    model = state.with_state(inputs, tracer.graph(module, arguments), tracer.updates)
+    model = state.separated(model, len(model.inputs) - len(inputs))
+    return builder.within_limits(model), tracer.shapes
 
 
 def start_float(program: ExportedProgram) -> Callable[[Sequence[Tensor]], list[Any]]:
-    """Runs the program in PyTorch alone. Neither it nor the inputs change."""
-    state = _stored(program)
+    """Runs the program in PyTorch alone, on a copy of its state. No input changes."""
+    signature, stored = program.graph_signature, state.stored_tensors(program)
+    copied = {*state.changed_names(program), *signature.buffers}
+    stored |= {name: stored[name].clone() for name in copied}
 
     @torch.no_grad()
     def run(inputs: Sequence[Tensor]) -> list[Any]:
         given, arguments = iter(inputs), list[Any]()
-        for spec in program.graph_signature.input_specs:
+        for spec in signature.input_specs:
             if isinstance(spec.arg, ConstantArgument):
                 arguments.append(spec.arg.value)
             elif spec.kind is InputKind.USER_INPUT:
                 arguments.append(next(given).clone())
             else:
-                value = state[spec.target]
-                arguments.append(value.clone() if spec.kind is InputKind.BUFFER else value)
+                arguments.append(stored[spec.target])
         # Calling the module itself would be caught by another thread's tracing.
-        results = program.graph_module.forward(*arguments)
-        specs = program.graph_signature.output_specs
-        return [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
+        results = map_tensors(torch.clone, program.graph_module.forward(*arguments))
+        pairs = list(zip(results, signature.output_specs, strict=True))
+        stored.update({spec.target: x for x, spec in pairs if spec.target in stored})
+        return [x for x, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
     return run
 
 
-def _stored(program: ExportedProgram) -> dict[Any, Any]:
-    items = {**program.state_dict, **program.constants}.items()
-    return {name: x.detach() if isinstance(x, Tensor) else x for name, x in items}
+def _refuse_non_finite(program: ExportedProgram) -> None:
+    """A buffer may hold infinities, as a mask does."""
+    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+    stored = state.stored_tensors(program)
+    for spec in program.graph_signature.input_specs:
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER) and spec.arg.name in read:
+            x = stored[spec.target]
+            bad = ~x.isfinite() if spec.kind is InputKind.PARAMETER else x.isnan()
+            if count := int(bad.sum()):
+                raise InputError(
+                    f"{spec.target} has values that are NaN or infinite: {count:,} of "
+                    f"{x.numel():,}. Did training diverge, or is the checkpoint damaged?"
+                )
 
 
 def _input(node: fx.Node) -> Any:
@@ -120,8 +137,12 @@ def _input(node: fx.Node) -> Any:
 
 
 class _Tracer:
-    def __init__(self, *, trainable: bool, resized: bool = False) -> None:
-        """If the inputs are `resized`, the shapes that the graph records do not hold."""
+    def __init__(
+        self, *, trainable: bool, resized: bool = False, variables: Mapping[str, Call] | None = None
+    ) -> None:
+        """If the inputs are `resized`, the shapes that the graph records do not hold. `variables`
+        stand for the attributes that the graph ends by overwriting."""
+        self.variables, self.updates = variables or {}, dict[Call, Any]()
         self.trainable, self.resized = trainable, resized
         self.shapes: list[Shape] = []
 
@@ -139,6 +160,8 @@ class _Tracer:
 
     def attribute(self, module: fx.GraphModule, node: fx.Node) -> Any:
         name = str(node.target)
+        if name in self.variables:
+            return self.variables[name]
         value = operator.attrgetter(name)(module)
         is_statistic = any("batch_norm" in str(user.target) for user in node.users)
         if not self.trainable or not (isinstance(value, nn.Parameter) or is_statistic):
@@ -159,6 +182,8 @@ class _Tracer:
             result = builder.call_like(example, op, args, kwargs)
         except InputError as error:
             raise InputError(f"{scope.origin}: {error}") from None
+        if op is not node.target and any(args[0] is x for x in self.variables.values()):
+            self.updates[args[0]] = result
         if op is not node.target and result.dtype != args[0].dtype:
             result = apply(aten._to_copy.default, result, dtype=args[0].dtype)
         for leaf in leaves(result):

@@ -2,8 +2,9 @@
 
 import copy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +26,7 @@ _DROPOUTS = (
 )
 
 
-def export(module: nn.Module, calls: Sequence[Arguments]) -> ExportedProgram:
+def export(module: nn.Module, calls: Sequence[Arguments]) -> tuple[ExportedProgram, Arguments]:
     """Export a copy of `module` with the first of `calls` that it accepts."""
     _check_layers(module)
     failures = []
@@ -41,7 +42,7 @@ def export(module: nn.Module, calls: Sequence[Arguments]) -> ExportedProgram:
                 continue
             if _in_training(module) and not _same_in_both_modes(module, call):
                 raise _training_error("its result")
-            return program
+            return program, call
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(calls[0]))
     raise InputError(
         f"torch.export cannot export {type(module).__name__} with inputs of shape {shapes}"
@@ -60,6 +61,47 @@ def check_inference(program: ExportedProgram) -> None:
                 f"the model was exported in training mode, which changes what {node.name} "
                 "computes. Call .eval() on the model before exporting it."
             )
+
+
+@torch.no_grad()
+def refuse_hidden_state(
+    module: nn.Module, call: Arguments, exported: Callable[[Sequence[torch.Tensor]], list[Any]]
+) -> None:
+    """Export keeps no assignment to a plain attribute, and no change to a Python number or list.
+
+    So a module that answers one question differently the second time must do so when exported too.
+    """
+    if (duplicate := _copy(module, evaluate=True)) is module:
+        return
+    # Zeros could leave any state as it was.
+    call = torch_private.map_tensors(lambda x: x + 0.5 if x.is_floating_point() else x, call)
+
+    def answer() -> tuple[torch.Tensor, ...]:
+        args, kwargs = _fresh(call)
+        return tuple(x.clone() for x in tensors_in(duplicate(*args, **kwargs)))
+
+    try:
+        answers = [answer(), answer()]
+        if _agree(*answers):
+            return
+        answers.append(answer())
+    except Exception:
+        return  # The example's values are at fault.
+    first, *later = (_agree(x, tensors_in(exported(tensors_in(call)))) for x in answers)
+    if first and not all(later):
+        raise InputError(
+            "the model remembers something between calls that torch.export does not keep, such as "
+            "a plain attribute that is assigned, or a Python counter. Hold it in a tensor that is "
+            "registered with register_buffer"
+        )
+
+
+def _agree(ours: object, theirs: object) -> bool:
+    try:
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True
 
 
 def _in_training(module: nn.Module) -> bool:
@@ -91,11 +133,7 @@ def _same_in_both_modes(module: nn.Module, call: Arguments) -> bool:
                 continue
             # Dropout leaves zeros as they are, but it still draws random numbers.
             results.append((*outputs, torch.get_rng_state()))
-    try:
-        torch.testing.assert_close(results[0], results[1], rtol=1e-3, atol=1e-4, equal_nan=True)
-    except (AssertionError, TypeError):
-        return False
-    return True
+    return _agree(*results)
 
 
 def _training_error(what: str) -> InputError:

@@ -1,6 +1,7 @@
 """From a PyTorch model in any accepted form to an exported program."""
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,17 @@ from ethosc.importers.torch import examples
 from ethosc.importers.torch.export import check_inference, export
 from ethosc.importers.torch.model_files import TorchModel, read_model, require_model
 from ethosc.importers.torch.specs import dynamic_inputs, input_specs, stored_example, tensors_in
+from ethosc.torch_private import Arguments
+
+
+@dataclass(frozen=True)
+class Loaded:
+    program: ExportedProgram
+    example: tuple[torch.Tensor, ...] | None
+    """The inputs that came with the model."""
+    module: torch.nn.Module | None
+    """If the program was exported here, from what, and with which `arguments`."""
+    arguments: Arguments
 
 
 def load_program(
@@ -21,8 +33,7 @@ def load_program(
     example_inputs: Any,
     data: SampleReader,
     notes: list[str],
-) -> tuple[ExportedProgram, tuple[torch.Tensor, ...] | None]:
-    """The program, exported if need be, and the inputs that came with it."""
+) -> Loaded:
     if isinstance(model, str | os.PathLike):
         model, stored = read_model(os.fspath(model))
         example_inputs = stored if example_inputs is None else example_inputs
@@ -34,9 +45,9 @@ def load_program(
         program = model
         example = example or stored_example(program)
     elif call := call or examples.from_placeholders(model):
-        program = export(model, [call])
+        program, call = export(model, [call])
     elif first := data.peek(examples.required_count(model)):
-        program = export(model, examples.from_item(model, first, pixels=data.has_pixels))
+        program, call = export(model, examples.from_item(model, first, pixels=data.has_pixels))
         if first.kind is ItemKind.STACK:
             shapes = ", ".join(str(spec.shape) for spec in input_specs(program))
             notes.append(
@@ -55,7 +66,8 @@ def load_program(
         for spec in specs
         if spec.name in dynamic
     ]
-    return program, example
+    module = None if isinstance(model, ExportedProgram | torch.fx.GraphModule) else model
+    return Loaded(program, example, module, call or ((), {}))
 
 
 def _check_inputs(specs: list[TensorSpec], example: tuple[torch.Tensor, ...] | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -92,17 +92,13 @@ def written(module: fx.GraphModule) -> set[str]:
     return {_aliases(target)[-1].name for target in targets if isinstance(target, fx.Node)}
 
 
-def refuse_state(
-    module: fx.GraphModule, buffers: Mapping[str, str], mutated: Mapping[str, str]
-) -> None:
-    """`buffers` and `mutated` map names of nodes to names of buffers."""
-    names = {*mutated.values(), *(buffers[root] for root in written(module) if root in buffers)}
-    if state := sorted(name for name in names if not name.endswith("num_batches_tracked")):
-        raise InputError(
-            f"the model keeps state in {', '.join(map(repr, state))}, but the NPU keeps nothing "
-            "between calls. Take the state as an argument of forward() and return its new value, "
-            "then tie the two with --state INPUT=OUTPUT (state= in Python)"
-        )
+def state_attributes(module: fx.GraphModule) -> list[str]:
+    """The module's tensors that it changes, but for a batch norm's count."""
+    changed = written(module)
+    nodes = (node for node in module.graph.find_nodes(op="get_attr") if node.name in changed)
+    return [
+        name for node in nodes if not (name := str(node.target)).endswith("num_batches_tracked")
+    ]
 
 
 def unwritten_inputs(program: ExportedProgram) -> list[str]:

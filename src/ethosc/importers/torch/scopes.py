@@ -27,7 +27,9 @@ def read_scope(node: torch.fx.Node) -> Scope:
     name = getattr(node.target, "overloadpacket", node.target)
     op = str(getattr(name, "__name__", name))
     place = _source_line(node.meta.get("stack_trace") or "")
-    return Scope(Origin(modules[-1][0] if modules else "", op, *place), modules)
+    module = modules[-1][0] if modules else ""
+    # With no path and no line, only the node's own name tells one layer from another.
+    return Scope(Origin(module, op if module or place[0] else node.name, *place), modules)
 
 
 def scope_meta(scope: Scope) -> dict[str, Any]:

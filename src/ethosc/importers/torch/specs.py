@@ -1,5 +1,6 @@
 """What an exported program takes and returns."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,10 +10,12 @@ from torch.export.graph_signature import InputKind, TensorArgument
 from ethosc import torch_private
 from ethosc.errors import InputError
 from ethosc.graph.model import Model
-from ethosc.graph.signature import CHANNELS_LAST, Signature, TensorSpec, output_name
+from ethosc.graph.signature import CHANNELS_LAST, Signature, State, TensorSpec, output_name
 
 
-def signature_of(program: ExportedProgram, model: Model) -> Signature:
+def signature_of(
+    program: ExportedProgram, model: Model, initial: Sequence[torch.Tensor]
+) -> Signature:
     """Outputs are channels-last only where a channels-last input makes them so in PyTorch."""
     inputs = tuple(input_specs(program))
     follows = any(spec.order == CHANNELS_LAST for spec in inputs)
@@ -22,7 +25,12 @@ def signature_of(program: ExportedProgram, model: Model) -> Signature:
         spec, value = TensorSpec.of(output_name(index), model.outputs[index]), values.get(str(name))
         last = follows and isinstance(value, torch.Tensor) and is_channels_last(value)
         outputs.append(replace(spec, channels_last=last))
-    return Signature(inputs, tuple(outputs))
+    held = model.inputs[len(inputs) :]
+    return Signature(
+        (*inputs, *(TensorSpec.of(old.name, old) for old in held)),
+        (*outputs, *(TensorSpec.of(f"{old.name}.next", old) for old in held)),
+        tuple(State(len(inputs) + i, len(outputs) + i, x) for i, x in enumerate(initial)),
+    )
 
 
 def input_specs(program: ExportedProgram) -> list[TensorSpec]:

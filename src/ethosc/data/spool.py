@@ -1,0 +1,39 @@
+"""Samples that can be read again, and in any order, without being held in memory."""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+from collections.abc import Sequence
+from typing import Self
+
+from torch import Tensor
+
+from ethosc.errors import InputError
+
+
+class Spool:
+    """A context manager around a nameless temporary file."""
+
+    def __enter__(self) -> Self:
+        self._file, self._offsets = tempfile.TemporaryFile(), [0]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def append(self, sample: Sequence[Tensor]) -> None:
+        try:
+            self._file.seek(self._offsets[-1])
+            pickle.dump([x.clone() for x in sample], self._file)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the calibration data in {tempfile.gettempdir()}: {error.strerror}. "
+                "Give fewer samples, or set TMPDIR to a larger folder."
+            ) from error
+        self._offsets.append(self._file.tell())
+
+    def __getitem__(self, index: int) -> list[Tensor]:
+        self._file.seek(self._offsets[index])
+        return pickle.load(self._file)

@@ -1,0 +1,110 @@
+"""Finds the tensors that a program writes and keeps: buffers, parameters and lifted constants."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import InputKind
+
+from ethosc.errors import InputError
+from ethosc.graph.model import INPUT, Call, Model, Scope, aten
+from ethosc.importers.torch import mutation
+from ethosc.ir import Origin
+
+
+def stored_tensors(program: ExportedProgram) -> dict[Any, Any]:
+    items = {**program.state_dict, **program.constants}.items()
+    return {name: x.detach() if isinstance(x, Tensor) else x for name, x in items}
+
+
+def changed_names(program: ExportedProgram) -> set[str]:
+    """Of the stored tensors, whether they are changed in place or by an output."""
+    signature, written = program.graph_signature, mutation.written(program.graph_module)
+    stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+    returned = {spec.target for spec in signature.output_specs}
+    return {name for node, name in stored.items() if node in written or name in returned}
+
+
+def refuse_aliases(program: ExportedProgram, changed: set[str]) -> None:
+    """Export takes two views of one tensor for two tensors, so a write would reach only one."""
+    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+    stored, owners = stored_tensors(program), dict[int, str]()
+    for spec in program.graph_signature.input_specs:
+        if spec.target and spec.arg.name in read and isinstance(x := stored[spec.target], Tensor):
+            other = owners.setdefault(x.untyped_storage().data_ptr(), spec.target)
+            if other != spec.target and x.numel() and changed & {other, spec.target}:
+                raise InputError(
+                    f"the model keeps state in {other!r} and {spec.target!r}, which share their "
+                    "memory. Keep one tensor, and slice it in forward()"
+                )
+
+
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """With no op in place, and each stored tensor's new value as an output."""
+    # PyTorch does this only for buffers. One that is not persistent is stored as a constant is.
+    signature = program.graph_signature
+    inputs = [
+        replace(x, kind=InputKind.BUFFER, persistent=False)
+        if x.kind is InputKind.CONSTANT_TENSOR else x
+        for x in signature.input_specs
+    ]  # fmt: skip
+    return ExportedProgram(
+        program.graph_module,
+        program.graph,
+        ExportGraphSignature(inputs, signature.output_specs),
+        program.state_dict,
+        program.range_constraints,
+        program.module_call_graph,
+        program.example_inputs,
+        program.constants,
+        verifiers=program.verifiers,
+    ).run_decompositions({})
+
+
+def state_input(name: str, value: Tensor) -> Call:
+    scope = Scope(Origin(op=f"state {name}"))
+    return Call(INPUT, shape=tuple(value.shape), dtype=value.dtype, name=name, scope=scope)
+
+
+def with_state(
+    inputs: Sequence[Call], outputs: Sequence[Any], updates: Mapping[Call, Any]
+) -> Model:
+    """The model, with the old and new values of `updates` as its last inputs and outputs.
+
+    State that no output ever depends on, such as a count of batches, is left out.
+    """
+    live: dict[Call, Any] = {}
+    while True:
+        read = set(Model((), (*outputs, *live.values())).calls)
+        found = {old: new for old, new in updates.items() if old in read}
+        if len(found) == len(live):
+            break
+        live = found
+    # A constant becomes a call, so that it is stored as the old value was.
+    new = (
+        x if isinstance(x, Call) else (old * 0 + x).attribute(old.scope) for old, x in live.items()
+    )
+    return Model((*inputs, *live), (*outputs, *new))
+
+
+def separated(model: Model, count: int) -> Model:
+    """Gives each of the last `count` outputs, which are state, a tensor that no other edge has.
+
+    State may then be stored more finely than what the caller sees, and be written in any order.
+    """
+    outputs, first = list(model.outputs), len(model.outputs) - count
+    for index in reversed(range(len(outputs)) if count else ()):
+        x = outputs[index]
+        is_state_input = (
+            x in model.inputs[len(model.inputs) - count :] if isinstance(x, Call) else False
+        )
+        is_new_state = any(x is other for other in model.outputs[max(first, index + 1) :])
+        is_given = index >= first and x.op == INPUT
+        if is_state_input or is_given or (is_new_state and x.is_float and not model.is_quantized):
+            copy = Call(aten.clone.default, (x,), {}, x.shape, x.dtype, quant=x.quant)
+            outputs[index] = copy.attribute(x.scope)
+    return Model(model.inputs, tuple(outputs))

@@ -1,0 +1,170 @@
+"""A model's own state, through every door and in both files. PyTorch's eager run is the witness."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from witness import sqnr
+
+import ethosc
+from ethosc.runtime import LoadedModel, read_program
+
+
+class Stateful(nn.Module):
+    def __init__(self, step, **buffers):
+        super().__init__()
+        torch.manual_seed(0)
+        self.step, self.layer, self.plain = step, nn.Linear(8, 8), [torch.ones(2, 8)]
+        for name, value in buffers.items():
+            self.register_buffer(name, value)
+        self.eval().requires_grad_(False)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def window(self, x):
+    self.past.copy_(torch.cat([self.past[1:], x]))
+    return self.layer(self.past).sum(0)
+
+
+def assigned(self, x):
+    self.mean = 0.7 * self.mean + self.layer(x)
+    return self.mean
+
+
+def delay_line(self, x):
+    result = self.layer(self.older)
+    self.older.copy_(self.old)
+    self.old.copy_(x)
+    return result
+
+
+def lifted_constant(self, x):
+    self.plain[0][1:].mul_(0.5).add_(x)
+    return self.layer(self.plain[0])
+
+
+MODELS = {
+    "window": lambda: Stateful(window, past=torch.full((3, 8), 2.0)),
+    "assigned": lambda: Stateful(assigned, mean=torch.ones(1, 8)),
+    "delay_line": lambda: Stateful(delay_line, old=torch.ones(1, 8), older=-torch.ones(1, 8)),
+    "lifted_constant": lambda: Stateful(lifted_constant),
+}
+STEPS = list(torch.rand(60, 1, 8, generator=torch.Generator().manual_seed(0)) * 4 - 2)
+CALIBRATION, UNSEEN = STEPS[:48], STEPS[48:]
+
+
+def played(model, steps):
+    model = copy.deepcopy(model)
+    return torch.stack([model(x).clone() for x in steps])
+
+
+def simulated(loaded, steps):
+    return np.stack([loaded.run([x.numpy()])[0] for x in steps])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_state_starts_from_the_module_and_carries_over(name):
+    model = MODELS[name]()
+    wanted = played(model, UNSEEN)
+    result = ethosc.compile(model, CALIBRATION)
+    assert torch.equal(played(model, UNSEEN), wanted)
+    assert result.report.fully_delegated
+    for file in result.pte, result.tflite:
+        loaded = LoadedModel(file)
+        actual = simulated(loaded, UNSEEN)
+        assert min(sqnr(wanted, actual), sqnr(wanted[0], actual[0])) > 28
+        loaded.reset()
+        np.testing.assert_array_equal(simulated(loaded, UNSEEN), actual)
+    for compiled in result, result.pte, result.tflite:
+        measured = ethosc.validate(model, compiled, UNSEEN).errors[0].sqnr_db
+        assert measured == pytest.approx(sqnr(wanted, actual), abs=0.1)
+
+
+def test_a_pte_keeps_state_as_integers_and_shows_none_of_it():
+    program = read_program(ethosc.compile(MODELS["window"](), CALIBRATION, io="int8").pte)
+    assert (len(program.inputs), len(program.outputs)) == (1, 1)
+    assert program.cpu_operators == ["aten::copy_"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_drop_in_classes_keep_state(name):
+    model, spec = MODELS[name](), ethosc.EthosUCompileSpec("ethos-u55-128")
+    wanted = played(model, UNSEEN)
+    quantizer = ethosc.EthosUQuantizer(spec).set_global(ethosc.get_symmetric_quantization_config())
+    prepared = prepare_pt2e(torch.export.export(model, (STEPS[0],)).module(), quantizer)
+    for x in CALIBRATION:
+        prepared(x)
+    program = torch.export.export(convert_pt2e(prepared), (STEPS[0],))
+    partitioner = ethosc.EthosUPartitioner(spec)
+    edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
+    assert partitioner.reports[0].fully_delegated
+    actual = simulated(LoadedModel(edge.to_executorch().buffer), UNSEEN)
+    assert min(sqnr(wanted, actual), sqnr(wanted[0], actual[0])) > 28
+    assert torch.equal(played(model, UNSEEN), wanted)
+
+
+def slow_mean(self, x):
+    self.mean.mul_(0.995).add_(x + 1, alpha=0.005)
+    return self.layer(self.mean)
+
+
+def test_the_summary_shows_drift_and_the_default_widens_the_state():
+    torch.manual_seed(0)
+    model, (steps, unseen) = Stateful(slow_mean, mean=torch.zeros(1, 8)), torch.randn(2, 300, 1, 8)
+    with pytest.warns(UserWarning, match="poor|lost"):
+        narrow = ethosc.compile(model, list(steps), precision="int8")
+    wide = ethosc.compile(model, list(steps), io="int8")
+    for result in narrow, wide:
+        measured = ethosc.validate(model, result, list(unseen)).errors[0].sqnr_db
+        assert result.report.errors[0].sqnr_db == pytest.approx(measured, abs=5)
+    assert measured > 35
+    assert [port.dtype for port in wide.report.inputs] == ["int8", "int16"]
+
+
+def test_validation_can_feed_the_callers_state_back():
+    class Average(nn.Module):
+        def forward(self, x, mean):
+            return 0.99 * mean + 0.01 * x
+
+    torch.manual_seed(0)
+    steps, mean = [], torch.zeros(1, 8)
+    for x in torch.randn(300, 1, 8) + 1:
+        steps.append((x, mean))
+        mean = Average()(x, mean)
+    result = ethosc.compile(Average(), steps, state={"mean": 0}, precision="int8")
+    loaded, actual, wanted = LoadedModel(result.tflite), [steps[0][1].numpy()], [steps[0][1]]
+    for x, _ in steps:
+        actual += loaded.run([x.numpy(), actual[-1]])
+        wanted.append(Average()(x, wanted[-1]))
+    by_hand = sqnr(torch.stack(wanted[1:]), np.stack(actual[1:]))
+    streamed = ethosc.validate(Average(), result.tflite, steps, stream=True)
+    assert streamed.errors[0].sqnr_db == pytest.approx(by_hand, abs=0.1)
+    assert ethosc.validate(Average(), result.tflite, steps).errors[0].sqnr_db > by_hand + 6
+
+
+def attribute(self, x):
+    self.plain[0] = self.plain[0] + x
+    return self.plain[0]
+
+
+def counter(self, x):
+    self.count = getattr(self, "count", 0) + 1
+    return x * self.count
+
+
+def overlapping(self, x):
+    self.whole.add_(x)
+    return self.row * 2
+
+
+@pytest.mark.parametrize("step", [attribute, counter, overlapping])
+def test_a_write_that_export_would_drop_is_refused(step):
+    model = Stateful(step, whole=(whole := torch.zeros(2, 8)), row=whole[1])
+    with pytest.raises(ethosc.Error, match=r"register_buffer|share their memory"):
+        ethosc.compile(model, CALIBRATION)

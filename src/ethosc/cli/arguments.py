@@ -11,7 +11,8 @@ ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A .pt2 file, file.py:name, or a file.py that defines ModelUnderTest and ModelInputs.",
+        help="A .pt2, .tflite or .onnx file, file.py:name, or a file.py that defines "
+        "ModelUnderTest and ModelInputs.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]

@@ -132,7 +132,7 @@ def compile(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a PyTorch model for an Ethos-U NPU."""
+    """Compile a PyTorch, .tflite or ONNX model for an Ethos-U NPU."""
     outputs = Outputs(output, report, keep, section, test_vector)
     model_file = Path(re.sub(r"(?i)(?<=\.py):[^:]*$", "", model))
     outputs.check([path for path in (model_file, calibration, config) if path])

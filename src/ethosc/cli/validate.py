@@ -47,7 +47,7 @@ def validate(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure a compiled model against the PyTorch model that it came from."""
+    """Measure a compiled model against the model that it came from."""
     means, stds = numbers("--mean", mean), numbers("--std", std)
     with terminal.working() as progress:
         validation = ethosc.validate(

@@ -81,7 +81,7 @@ def _not_a_program(path: Path, members: list[str]) -> InputError:
             f"{path} was written by torch.save: it is a state dict, a checkpoint or data, "
             f"not an exported program. {_SAVE}"
         )
-    return InputError(f"{path} is not a model: expected a .pt2 file or a .py file. {_SAVE}")
+    return InputError(f"{path} is not a model: expected a .pt2, .tflite, .onnx or .py file")
 
 
 def _why_unloadable(graph: bytes, error: Exception) -> str:

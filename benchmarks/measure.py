@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from ethosu.vela import vela
 
+from benchmarks import cost
 from benchmarks.cases.case import Samples, as_tuple
 from benchmarks.isolate import fork
 from benchmarks.store import Row
@@ -19,10 +20,10 @@ from benchmarks.targets import TARGETS
 
 
 def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
-    """Vela's own estimates for a .tosa or .tflite file, from its command line."""
+    """Vela's own estimates for a .tosa or .tflite file, and the corrected cost."""
     system, memory = TARGETS[target]
     arguments = [
-        str(model), f"--output-dir={out}", *extra,
+        str(model), f"--output-dir={out}", "--enable-debug-db", *extra,
         f"--accelerator-config={target}", "--config=Arm/vela.ini",
         f"--system-config={system}", f"--memory-mode={memory}",
     ]  # fmt: skip
@@ -42,18 +43,21 @@ def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
     with next(out.glob("*_summary_*.csv")).open() as summary:
         row = next(csv.DictReader(summary))
     flash = float(row["off_chip_flash_memory_used"]) + float(row["dram_memory_used"])
+    cycles = round(float(row["cycles_total"]))
+    cpu_ops = int(re.findall(r"CPU operators = (\d+)", printed)[0])
     return {
-        "cycles": round(float(row["cycles_total"])),
+        "cycles": cycles,
+        "corrected_cycles": None if cpu_ops else cycles + cost.added(out, target),
         "sram_kib": round(float(row["sram_memory_used"]), 2),
         "flash_kib": round(flash, 2),
-        "vela_cpu_ops": int(re.findall(r"CPU operators = (\d+)", printed)[0]),
+        "vela_cpu_ops": cpu_ops,
     }
 
 
 def for_size(model: Path, target: str, folder: Path, extra: Sequence[str] = ()) -> Row:
     """The estimates for the same file under `--optimise Size`."""
     row = run_vela(model, target, folder / "size", [*extra, "--optimise=Size"])
-    return {"cycles": row["cycles"], "sram_kib": row["sram_kib"]}
+    return {key: row[key] for key in ("cycles", "corrected_cycles", "sram_kib")}
 
 
 def fidelity(

@@ -7,7 +7,7 @@ from string import Template
 
 from benchmarks import chart, score, targets
 from benchmarks.flows import FLOWS
-from benchmarks.score import NOT_RUN, Contest, kind, on_npu
+from benchmarks.score import CORRECTED, NOT_RUN, Contest, kind, on_npu
 from benchmarks.store import Row, Rows, Store
 from benchmarks.tables import NONE, kib, section, table, times
 from benchmarks.targets import MAIN, TARGETS
@@ -23,7 +23,8 @@ INTRODUCTION = """\
 # Benchmarks
 
 ethosc beside its two peers, ExecuTorch's Arm backend and the TFLite flow, on the same {count}
-PyTorch models. Cycles and SRAM are Vela's estimates. Nothing here was run on a board."""
+PyTorch models. Cycles and SRAM are Vela's estimates. The [corrected cost](performance.md) adds what
+Vela leaves out, in the same way for every flow. Nothing here was run on a board."""
 
 
 def write(store: Store, path: Path) -> None:
@@ -36,6 +37,7 @@ def write(store: Store, path: Path) -> None:
         _headline(store),
         f"![{title}]({picture.name})" if drawing else "",
         _losses(store),
+        _disagreements(store),
         _size(store, field),
         _compile_time(store),
         _every_case(store, field),
@@ -81,6 +83,9 @@ def _figures(store: Store, target: str) -> dict[str, str]:
         if mean:
             text = f"{times(mean.cycles)} cycles, {times(mean.sram)} SRAM (n={mean.count})"
             figures[label if ":" in label else f"{label}: ethosc"] = text
+    for group in score.SPEED_BARS:
+        if corrected := score.corrected_mean(field, group):
+            figures[f"{group.capitalize()}, by the corrected cost: ethosc"] = times(corrected)
     timed = [row for row in store.rows("timing", target).values() if all(row.values())]
     if timed:
         ratio = statistics.geometric_mean(row["ethosc"] / row["executorch"] for row in timed)
@@ -131,6 +136,23 @@ def _lost(case: Contest) -> Iterator[str]:
             yield f"that peer is {lead:.1f} dB less accurate"
     if text := dict(case.faults).get("accuracy"):
         yield f"short on accuracy ({text})"
+
+
+def _disagreements(store: Store) -> str:
+    rows = [
+        [target, f"`{case.name}`", times(ratios[0]), times(corrected)]
+        for target in TARGETS
+        for case in score.contests(store, target)
+        if (ratios := case.ratios(case.ours))
+        and (corrected := case.corrected_ratio(case.ours))
+        and (ratios[0] > score.SLOWER) != (corrected > score.SLOWER)
+    ]
+    return section(
+        "## Where the two costs disagree",
+        f"ethosc's cycles are over {score.SLOWER}x the faster peer's by one cost, and not by the\n"
+        "other. The corrected cost decides.",
+        table(["Target", "Case", "By Vela", "Corrected"], rows, text_columns=2),
+    )
 
 
 def _size(store: Store, field: list[Contest]) -> str:
@@ -204,16 +226,19 @@ def _every_case(store: Store, field: list[Contest]) -> str:
     )
     return section(
         "## Every case",
-        f"Cycles / KiB of SRAM / accuracy in dB, on {MAIN}. `split` means that part of the model\n"
-        "is left on the CPU. The [floor](#floors) is in cycles, with what sets it. The other\n"
-        "targets' figures are in `benchmarks/results/`.",
+        f"Cycles / KiB of SRAM / accuracy in dB, on {MAIN}. The corrected cost is in brackets\n"
+        "where it is over 5% more. `split` means that part of the model is left on the CPU. The\n"
+        "[floor](#floors) is in cycles, with what sets it. The other targets' figures are in\n"
+        "`benchmarks/results/`.",
         *groups,
     )
 
 
 def _cost(row: Row) -> str:
     if on_npu(row):
-        return f"{row['cycles']:,} / {kib(row['sram_kib'])}"
+        differs = row.get(CORRECTED, 0) > score.SLOWER * row["cycles"]
+        corrected = f" ({row[CORRECTED]:,})" if differs else ""
+        return f"{row['cycles']:,}{corrected} / {kib(row['sram_kib'])}"
     return NONE if row == NOT_RUN else row["status"]
 
 

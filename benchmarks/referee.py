@@ -1,6 +1,6 @@
 """Judges a .pte from its own bytes and the TOSA it was built from, whoever made it.
 
-It imports nothing from ethosc, so that a fault there cannot hide itself.
+Only the corrected cost comes from ethosc, so that a fault there cannot hide itself.
 """
 
 from pathlib import Path

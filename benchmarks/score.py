@@ -8,7 +8,10 @@ from benchmarks.store import Row, Store
 
 PEERS = ("executorch", "tflite")
 # Highest geometric-mean ratios to the faster peer that pass: (cycles, SRAM).
-SPEED_BARS = {"operators": (0.60, 1.00), "networks": (0.85, 0.90)}
+SPEED_BARS = {"operators": (0.50, 0.90), "networks": (0.70, 0.76)}
+# A case with more than this many times a peer's cycles is slower than it.
+SLOWER = 1.05
+CORRECTED = "corrected_cycles"
 NOT_RUN: Row = {"status": "not run"}
 
 
@@ -38,9 +41,11 @@ def faults(name: str, row: Row, ideal: Row, peers: list[Row]) -> Iterator[tuple[
         if row["sqnr_db"] < floor:
             yield "accuracy", f"{row['sqnr_db']} dB < {floor:.1f} dB"
     # A peer that is 3 dB less accurate does not set the pace for this case.
-    rivals = [p["cycles"] for p in peers if p.get("sqnr_db", 99) > row.get("sqnr_db", 99) - 3]
-    if rivals and row["cycles"] > 1.05 * min(rivals):
-        yield "speed", f"{row['cycles']} cycles > {min(rivals)}"
+    rivals = [p for p in peers if p.get("sqnr_db", 99) > row.get("sqnr_db", 99) - 3]
+    # Where the two costs disagree, the corrected one decides.
+    cost = CORRECTED if all(CORRECTED in each for each in (row, *rivals)) else "cycles"
+    if rivals and row[cost] > SLOWER * (least := min(p[cost] for p in rivals)):
+        yield "speed", f"{row[cost]} {cost.replace('_', ' ')} > {least}"
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,13 @@ class Contest:
             return None
         return row["cycles"] / best["cycles"], row["sram_kib"] / best["sram_kib"]
 
+    def corrected_ratio(self, row: Row) -> float | None:
+        """By the corrected cost, against whichever peer is faster by that."""
+        rows = [row, *self.finishers]
+        if not self.finishers or not all(CORRECTED in each for each in rows):
+            return None
+        return row[CORRECTED] / min(peer[CORRECTED] for peer in self.finishers)
+
 
 @dataclass(frozen=True)
 class Mean:
@@ -88,6 +100,12 @@ def mean(ratios: Iterable[tuple[float, float] | None]) -> Mean | None:
 
 def group_mean(field: list[Contest], group: str) -> Mean | None:
     return mean(case.ratios(case.ours) for case in field if kind(case.name) == group)
+
+
+def corrected_mean(field: list[Contest], group: str) -> float | None:
+    found = (case.corrected_ratio(case.ours) for case in field if kind(case.name) == group)
+    ratios = list(filter(None, found))
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 def contests(store: Store, target: str) -> list[Contest]:
@@ -115,4 +133,7 @@ def verdict(field: list[Contest], *, bars: bool) -> tuple[list[str], int]:
                 f"{group} {found.cycles:.2f}x cycles, {found.sram:.2f}x SRAM (n={found.count})"
             )
             short += bars and (found.cycles > cycles or found.sram > sram)
+        if corrected := corrected_mean(field, group):
+            summary.append(f"{corrected:.2f}x corrected")
+            short += bars and corrected > cycles
     return [*lines, "; ".join([*summary, f"{short} short"])], short

@@ -1,4 +1,4 @@
-"""Measures ethosc through its public one-call API, with default settings."""
+"""Measures ethosc through its one-call API: in int8 like its peers, and otherwise by default."""
 
 import time
 from collections.abc import Iterable
@@ -22,10 +22,7 @@ def build(
     target: str,
     **options: Any,
 ) -> Any:
-    system, memory = TARGETS[target]
-    return ethosc_compile(
-        exported, samples, target=target, system_config=system, memory_mode=memory, **options
-    )
+    return ethosc_compile(exported, samples, target, *TARGETS[target], precision="int8", **options)
 
 
 def flow(case: Case, target: str, folder: Path, **options: Any) -> Row:

@@ -53,6 +53,8 @@ def written(store: Store) -> str:
         ("conv/a", npu(105, 1, 38.5), [npu(100, 1)], []),
         ("conv/a", npu(106, 1), [npu(100, 1)], ["speed"]),
         ("conv/a", npu(200, 1), [npu(100, 1, 37.0)], []),
+        ("conv/a", npu(200, 1, corrected_cycles=200), [npu(100, 1, corrected_cycles=400)], []),
+        ("conv/a", npu(50, 1, corrected_cycles=200), [npu(99, 1, corrected_cycles=99)], ["speed"]),
         ("conv/a", npu(1, 1, 38.4), [npu(100, 1, 60.0)], ["accuracy"]),
         ("conv/a", npu(1, 1, 35.9), [], ["accuracy"]),
         ("net/a", npu(1, 1, 22.0), [], []),
@@ -96,6 +98,16 @@ def test_page_gives_the_figures_the_losses_and_a_chart(store: Store) -> None:
     assert "conv/a" not in losses
     dots = ElementTree.parse(store.folder / "page.svg").findall("{*}circle")
     assert len(dots) == 2 * 3
+
+
+def test_the_corrected_cost_has_its_own_faster_peer(store: Store) -> None:
+    for flow, cycles, corrected in ("ethosc", 1100, 1200), ("executorch", 1000, 5000):
+        store.write(flow, MAIN, {"net/d": npu(cycles, 9, corrected_cycles=corrected)}, {})
+    store.write("tflite", MAIN, {"net/d": npu(2000, 9, corrected_cycles=2400)}, {})
+    text = written(store)
+    assert "| Networks, by the corrected cost: ethosc | 0.50x |" in text
+    assert "| `net/d` | 1.10x | 0.50x |" in text.split("## Where the two costs disagree")[1]
+    assert "| 1,000 (5,000) / " in text
 
 
 def test_page_leaves_out_what_was_not_measured(peers: Store) -> None:

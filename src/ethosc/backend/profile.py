@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ethosc import ir
 from ethosc.backend import tosa
-
-DebugTables = dict[str, tuple[list[str], list[list[str]]]]
+from ethosc.backend.cost import DebugTables, constant_cycles, table_rows
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Step:
     """Spent reading weights, scales and tables from where they are stored."""
     commands: tuple[int, ...]
     """Where its operations are in the command stream."""
+    corrected_cycles: int
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,15 @@ class Profile:
     steps: tuple[Step, ...]
 
     @classmethod
-    def read(cls, tables: DebugTables, graph: ir.Graph) -> Profile:
-        def rows(name: str) -> list[dict[str, str]]:
-            header, data = tables.get(name, ([], []))
-            return [dict(zip(header, row, strict=False)) for row in data]
-
+    def read(cls, tables: DebugTables, graph: ir.Graph, added: Sequence[int]) -> Profile:
+        """`added` is what the corrected cost adds to each step."""
         commands: dict[str, list[int]] = {}
-        for row in rows("queue"):
+        for row in table_rows(tables, "queue"):
             commands.setdefault(row["scheduled_id"], []).append(int(row["offset"]))
         steps = []
-        for row, detail in zip(rows("perf"), rows("perf_debug"), strict=True):
+        rows, details = table_rows(tables, "perf"), table_rows(tables, "perf_debug")
+        for row, detail, more in zip(rows, details, added, strict=True):
             index = tosa.node_index(row["name"])
-            stores = (row.get(f"{memory}_ac") for memory in ("OffChipFlash", "OnChipFlash", "Dram"))
             steps.append(
                 Step(
                     None
@@ -54,8 +52,9 @@ class Profile:
                     int(row["mac_count"]),
                     int(row["staging_usage"]),
                     int(detail["weight_total_bytes"] or 0),
-                    sum(int(cycles or 0) for cycles in stores),
+                    constant_cycles(row),
                     tuple(commands.get(row["id"], ())),
+                    int(row["op_cycles"]) + more,
                 )
             )
         return cls(tuple(steps))

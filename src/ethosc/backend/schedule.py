@@ -82,11 +82,11 @@ class Schedule:
         separate = ["--separate-io-regions"] if self.separate_io else []
         return *changed, *separate, *(f"--disable-{feature}" for feature in self.disabled)
 
-    def options(self, default_arena: int, *, profile: bool) -> str:
+    def options(self, default_arena: int) -> str:
         return "\n".join(
             [
                 "[compiler]",
-                f"enable_db={str(profile).lower()}",
+                "enable_db=true",
                 "output_format=Raw",
                 f"cop_format={self.cop_format}",
                 "[scheduler]",

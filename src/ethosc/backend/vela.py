@@ -18,6 +18,7 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.backend import tosa
+from ethosc.backend.cost import added_cycles
 from ethosc.backend.profile import Profile
 from ethosc.backend.schedule import Schedule
 from ethosc.errors import Error, VelaError
@@ -39,6 +40,9 @@ class Compiled:
     schedule: Schedule
     payload: Payload
     cycles: int
+    """Vela's estimate."""
+    corrected_cycles: int
+    """With what Vela leaves out: see `backend.cost`."""
     sram: int
     """Bytes of SRAM for activations and buffered weights."""
     profile: Profile
@@ -77,8 +81,8 @@ class Vela:
             f"[vela]\nsystem_config_name={target.system_config}\n"
             f"memory_mode_name={target.memory_mode}\n{target.ini}"
         )
-        options = schedule.options(target.arena_cache_size, profile=profile)
-        reply = self._call("Vela", data, f"Ethos{target.family.upper()}", system, options)
+        options = schedule.options(target.arena_cache_size)
+        reply = self._call("Vela", data, f"Ethos{target.family.upper()}", system, options, profile)
         separate = schedule.separate_io
         payload = Payload(
             reply["commands"],
@@ -89,8 +93,9 @@ class Vela:
             reply["fast_scratch"],
         )
         sram = reply["fast_scratch"] + (0 if target.dedicated_sram else reply["scratch"])
-        details = Profile.read(reply["tables"], graph)
-        return Compiled(graph, data, schedule, payload, reply["cycles"], sram, details)
+        cycles, added = reply["cycles"], added_cycles(payload.commands, reply["tables"], target)
+        details = Profile.read(reply["tables"], graph, added) if profile else Profile(())
+        return Compiled(graph, data, schedule, payload, cycles, cycles + sum(added), sram, details)
 
     def run_reference(self, compiled: Compiled, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs the TOSA that Vela was given on the TOSA reference model."""

@@ -19,12 +19,15 @@ MEMORY_LIMIT = 16 << 30
 STACK_SIZE = 512 << 20
 
 
-def compile_tosa(tosa: bytes, accelerator: str, system: str, options: str) -> dict[str, Any]:
+def compile_tosa(
+    tosa: bytes, accelerator: str, system: str, options: str, profile: bool
+) -> dict[str, Any]:
     from ethosu import regor
 
     model = regor.compile(accelerator, tosa, "TOSA", system, options=options)
     report = model.perf_report
-    tables = model.opt_database.tables if model.opt_database else {}
+    wanted = ("perf", "queue", "perf_debug") if profile else ("perf", "queue")
+    tables = {name: table for name, table in model.opt_database.tables.items() if name in wanted}
     return {
         "commands": bytes(model.command_stream),
         "weights": bytes(model.read_only.data),

@@ -48,6 +48,7 @@ def report(
         fully_delegated=len(compiled) == 1 and not on_cpu,
         fallbacks=on_cpu,
         cycles=cycles,
+        corrected_cycles=sum(x.corrected_cycles for x in compiled),
         seconds=cycles / target.clock_hz,
         sram_bytes=sram,
         sram_limit_bytes=limit,

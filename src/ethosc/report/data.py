@@ -177,6 +177,8 @@ class CompileFigures:
     notes: tuple[str, ...]
     advice: tuple[str, ...]
     spending: Spending | None = None
+    corrected_cycles: int | None = None
+    """`cycles`, with the scattered writes, kernel starts and command fetches that Vela omits."""
 
 
 @dataclass(frozen=True)

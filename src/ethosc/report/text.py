@@ -46,6 +46,8 @@ def _figures(report: CompileFigures) -> Iterator[list[str]]:
             scope += ", with generic memory timing"
         time = f"{report.cycles:,} cycles, {wording.duration(report.seconds)}"
         yield ["time", f"an estimated {time}{scope}"]
+        if report.corrected_cycles:
+            yield ["corrected", wording.corrected(report.corrected_cycles, report.cycles)]
         yield ["SRAM", wording.sram(report.sram_bytes, report.sram_limit_bytes)]
         if report.scratch_bytes and report.sram_bytes == report.fast_scratch_bytes:
             # The SRAM is only a cache, and the activations lie elsewhere.

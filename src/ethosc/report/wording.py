@@ -23,6 +23,10 @@ def exact_size(count: int) -> str:
     return counted(count, "byte") + (f" ({size(count)})" if count >= 1024 else "")
 
 
+def corrected(cycles: int, estimate: int) -> str:
+    return f"{cycles:,} cycles, {cycles / max(estimate, 1) - 1:+.0%} for what Vela leaves out"
+
+
 def duration(seconds: float) -> str:
     return f"{seconds * 1e6:,.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
 

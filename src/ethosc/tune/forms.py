@@ -8,15 +8,11 @@ from dataclasses import fields, replace
 import numpy as np
 
 from ethosc import ir
-from ethosc.backend.vela import Compiled, Vela
+from ethosc.backend.vela import Vela
 from ethosc.errors import VelaError
 from ethosc.ir import Node
 from ethosc.transform.legalize import NoForm, legalize
 from ethosc.tune.goal import Goal
-
-# Vela's estimate leaves out fetching commands, so a form of many tiny steps would look free.
-CYCLES_PER_COMMAND_BYTE = 0.25
-
 
 CostKey = tuple[str, Hashable, Hashable]
 """The kind of op, its settings, and its inputs' types."""
@@ -39,15 +35,11 @@ def cost_key(node: Node) -> CostKey:
     return type(node.op).__name__, op, tuple((x.shape, x.dtype) for x in node.inputs)
 
 
-def effort(compiled: Compiled) -> float:
-    return compiled.cycles + CYCLES_PER_COMMAND_BYTE * len(compiled.payload.commands)
-
-
 class FormRanking:
     def __init__(self, vela: Vela, max_trials: int) -> None:
         self.vela, self.trials_left = vela, max_trials
-        self.costs: dict[CostKey, dict[str, tuple[float, int]]] = {}
-        """For each key, the effort and SRAM of the forms that compile."""
+        self.costs: dict[CostKey, dict[str, tuple[int, int]]] = {}
+        """For each key, the corrected cycles and SRAM of the forms that compile."""
 
     def choose(self, node: Node, names: list[str]) -> str:
         key = cost_key(node)
@@ -58,7 +50,7 @@ class FormRanking:
         costs = {name: cost for name, cost in self.costs[key].items() if name in names}
         return Goal().best(list(costs), costs.__getitem__) if costs else names[0]
 
-    def _measure(self, node: Node, names: list[str]) -> dict[str, tuple[float, int]]:
+    def _measure(self, node: Node, names: list[str]) -> dict[str, tuple[int, int]]:
         fresh = {x: ir.Input(x.shape, x.dtype)() for x in node.inputs if not x.match(ir.Const)}
         alone = replace(node, inputs=tuple(fresh.get(x, x) for x in node.inputs))
         graph, costs = ir.Graph(tuple(fresh.values()), (alone,)), {}
@@ -73,5 +65,5 @@ class FormRanking:
                 compiled = self.vela.compile(legal.graph)
             except (NoForm, VelaError):
                 continue
-            costs[name] = effort(compiled), compiled.sram
+            costs[name] = compiled.corrected_cycles, compiled.sram
         return costs

@@ -47,7 +47,7 @@ class FormChoice:
 
 
 def form_changes(start: FormChoice, total: float, goal: Goal) -> list[Overrides]:
-    """Other forms to try, for the costliest layers first. `total` is the effort of `start`."""
+    """Other forms to try, for the costliest layers first. `total` is the cycles of `start`."""
     single: list[tuple[float, Overrides]] = []
     by_form: dict[str, Overrides] = {}
     for use, count in start.uses.items():

@@ -14,7 +14,7 @@ from ethosc.backend.vela import Compiled, Vela
 from ethosc.errors import VelaError
 from ethosc.transform.legalize import Choose, NoForm, first_form, legalize
 from ethosc.transform.tiling import tilings
-from ethosc.tune.forms import FormRanking, effort
+from ethosc.tune.forms import FormRanking
 from ethosc.tune.goal import Goal
 from ethosc.tune.proposals import FormChoice, arena_sizes, form_changes
 
@@ -93,7 +93,9 @@ class Tuner:
 
     @staticmethod
     def _best(trials: list[Trial], goal: Goal) -> Trial:
-        return goal.best(trials, lambda trial: (trial.compiled.cycles, trial.compiled.sram))
+        return goal.best(
+            trials, lambda trial: (trial.compiled.corrected_cycles, trial.compiled.sram)
+        )
 
     def _compile(
         self, graph: ir.Graph, choose: Choose, schedule: Schedule, profile: bool = False
@@ -132,12 +134,11 @@ class Tuner:
         if any(use.name != use.first for use in start.uses):
             with contextlib.suppress(NoForm, VelaError):
                 trials.append(self._compile(graph, first_form, schedule))
-        for change in form_changes(start, effort(leader.compiled), goal)[:count]:
+        for change in form_changes(start, leader.compiled.corrected_cycles, goal)[:count]:
             with contextlib.suppress(NoForm, VelaError):
                 choice = FormChoice(self.ranking, kept | change)
                 trials.append(self._compile(graph, choice, schedule))
-                pair = [leader, trials[-1]]
-                if goal.best(pair, lambda t: (effort(t.compiled), t.compiled.sram)) is not leader:
+                if self._best([leader, trials[-1]], goal) is not leader:
                     leader, kept = trials[-1], choice.overrides
         return trials
 

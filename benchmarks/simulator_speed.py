@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python benchmarks/simulator_speed.py [--check]
 
-The first run includes decoding the commands and the weights.
+Times are CPU time. The first run includes decoding the commands and the weights.
 """
 
 import argparse
@@ -98,11 +98,11 @@ def main() -> None:
         g = Graph()
         tosa, inputs = g.finish(build(g)), g.sample()
         payload = payload_of(vela(tosa, system))
-        marks = [time.perf_counter()]
+        marks = [time.process_time()]
         simulator = Simulator(payload)
         for _ in range(6):
             (result,) = simulator.run(inputs)
-            marks.append(time.perf_counter())
+            marks.append(time.process_time())
         first, *later = np.diff(marks)
         line = f"{build.__name__:13} {system!s:32} {len(simulator.operations):6,} operations"
         line += f"  first {first:.2f} s  later {statistics.median(later):.2f} s"

@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from random_models import draw_case
@@ -51,12 +52,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--targets", nargs="+", help="taken in turn; by default, drawn")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     counts = Counter()
     for seed in range(arguments.first, arguments.first + arguments.count):
         case = draw_case(seed)
+        if arguments.targets:
+            case = replace(case, target=arguments.targets[seed % len(arguments.targets)])
         try:
             kind, reason = outcome(case)
         except Exception as error:

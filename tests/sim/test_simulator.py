@@ -58,12 +58,10 @@ def test_names_each_chip(network):
     for system in SYSTEMS:
         payload = payload_of(vela(network[0], system))
         assert sim.chip_name(payload) == f"ethos-{system.product.lower()}-{system.macs}"
-        assert sim.supports(payload)
 
 
 def test_refuses_an_unknown_chip(payload):
     unknown = replace(payload, commands=payload.commands[:11] + b"\x70" + payload.commands[12:])
-    assert not sim.supports(unknown)
     with pytest.raises(SimulationError, match="does not model ethos-unknown-128"):
         Simulator(unknown)
 

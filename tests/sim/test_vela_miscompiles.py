@@ -1,7 +1,7 @@
 """Valid TOSA that Vela compiles, without a warning, to a stream that computes something else.
 
 Each test shows that the simulator sees the difference. If one fails after an upgrade of Vela,
-that form has become safe: move it to the exact tests, and out of docs/simulator.md.
+that form has become safe: move it to the exact tests, and out of docs/vela-faults.md.
 """
 
 import numpy as np

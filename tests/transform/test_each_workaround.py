@@ -187,6 +187,13 @@ def rescale_in_final_shape():
 
 
 @case
+def copy_rescaled_parts():
+    joined = ir.concat([tensor(1, 4, 8, 16), tensor(1, 4, 1, 16)], 2)
+    padded = ir.Pad(((0, 0), (0, 0), (2, 0), (0, 0)), 7)(rescale(joined, 1.4))
+    return Case([padded], U85, BAD_ACCESS)
+
+
+@case
 def break_chain():
     first, second = (ir.Table(np.arange(513, dtype=np.int16) * gain) for gain in (50, -31))
     x = first(times_one(tensor(1, 2, 3, 32, dtype=INT16), 0.9))
@@ -221,11 +228,12 @@ def test_it_is_enough_and_it_is_needed(workaround):
 
 
 def test_rescale_each_part():
-    """This one is a rule of the simplifier."""
+    """This one is a rule of the simplifier, and needs no copy."""
     a, b, c = (tensor(1, 4, 4, 16) for _ in range(3))
     example = Case(
         [ir.concat([rescale(ir.concat([a, b], 3), 1.1), c][::-1], 3)], symptom=BAD_ACCESS
     )
-    example.run(lambda graph, limits: work_around(simplify(graph), limits))
+    others = [each for each in WORKAROUNDS if each.name != "copy_rescaled_parts"]
+    example.run(lambda graph, limits: work_around(simplify(graph), limits, others))
     with pytest.raises(example.symptom[0], match=example.symptom[1]):
-        example.run(work_around)
+        example.run(lambda graph, limits: work_around(graph, limits, others))

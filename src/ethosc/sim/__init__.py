@@ -7,6 +7,6 @@ order too. It says nothing about timing.
 from ethosc.sim.decoder import listing
 from ethosc.sim.operation import Operation
 from ethosc.sim.simulator import Observer, Simulator
-from ethosc.sim.stream import chip_name, supports
+from ethosc.sim.stream import chip_name
 
-__all__ = ["Observer", "Operation", "Simulator", "chip_name", "listing", "supports"]
+__all__ = ["Observer", "Operation", "Simulator", "chip_name", "listing"]

@@ -31,11 +31,6 @@ def chip_name(payload: Payload) -> str:
     return _open_envelope(payload.commands)[0]
 
 
-def supports(payload: Payload) -> bool:
-    """Whether the stream is for a chip that the simulator models."""
-    return chip_name(payload) in CONFIGURATIONS
-
-
 def open_stream(data: bytes) -> tuple[Hardware, Iterator[tuple[int, int, int]]]:
     """The chip, and the byte offset, code and value of each command."""
     name, words = _open_envelope(data)

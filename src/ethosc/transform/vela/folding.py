@@ -64,6 +64,16 @@ def rescale_each_part(node: Node[ir.Rescale], uses: Uses) -> Node | None:
     )
 
 
+def copy_rescaled_parts(node: Node, uses: Uses) -> Node | None:
+    """For a rescale that `rescale_each_part` could not move, or that came about after it ran."""
+
+    def is_split(x: Node) -> bool:
+        source = x.match(ir.Rescale) and ir.past_reshape(x.inputs[0])
+        return bool(source and isinstance(source.op, ir.Concat | ir.Pad) and uses(source) == 1)
+
+    return with_copies(node, is_split)
+
+
 def unfuse_table(node: Node[ir.Table], uses: Uses) -> Node | None:
     """Vela fuses a table into a transpose, and then loads it past the end of the NPU's RAM."""
     (x,) = node.inputs

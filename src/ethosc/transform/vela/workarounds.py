@@ -35,6 +35,7 @@ WORKAROUNDS = (
     Workaround(folding.copy_slices, (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Upscale, ir.Gather)),
     Workaround(folding.copy_before_rescale, (ir.Rescale, ir.Add)),
     Workaround(folding.copy_joined, (ir.Concat, ir.Pad)),
+    Workaround(folding.copy_rescaled_parts, (ir.Concat, ir.Pad)),
     Workaround(rescales.keep_saturation, (ir.Rescale, ir.Add)),
     Workaround(rescales.keep_table_narrowing, (ir.Rescale,)),
     Workaround(rescales.separate_shared_rescale, (ir.Binary, ir.Copy, ir.Slice)),

@@ -1,7 +1,8 @@
 """Arguments that more than one command takes."""
 
 import math
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 import typer
 
@@ -24,6 +25,36 @@ Std = Annotated[
     str | None,
     typer.Option(metavar="S[,S...]", help="Like --mean: one number, or one for each channel."),
 ]
+InputShape = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[NAME=]1,3,48,192", help="Fix an ONNX input's shape. May be repeated."),
+]
+InputValue = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=NUMBER", help="Make an ONNX input a constant. May be repeated."),
+]
+
+
+def example_inputs(model: str, shapes: list[str] | None, values: list[str] | None) -> Any:
+    """What --input-shape and --input-value say, as `ethosc.compile` takes it."""
+    if not shapes and not values:
+        return None
+    if not model.lower().endswith(".onnx"):
+        raise InputError("--input-shape and --input-value are for .onnx files")
+    given: dict[str, Any] = {}
+    for text in shapes or []:
+        name, _, sizes = text.rpartition("=")
+        if not re.fullmatch(r"[0-9]{1,10}([,x][0-9]{1,10})*", sizes):
+            raise InputError(f"--input-shape takes sizes, such as x=1,3,48,192, not {text!r}")
+        given[name] = tuple(map(int, re.split("[,x]", sizes)))
+    for text in values or []:
+        name, _, value = text.rpartition("=")
+        if not name or not re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]*)?", value):
+            raise InputError(f"--input-value takes NAME=NUMBER, such as sr=16000, not {text!r}")
+        given[name] = float(value) if "." in value else int(value)
+    if len(given) < len(shapes or []) + len(values or []) or ("" in given and len(given) > 1):
+        raise InputError("with several --input-shape or --input-value, each needs its own NAME=")
+    return given.get("", given)
 
 
 def numbers(flag: str, text: str | None) -> list[float] | None:

@@ -9,7 +9,17 @@ import typer
 
 import ethosc
 from ethosc.cli import terminal
-from ethosc.cli.arguments import Json, Mean, ModelArgument, Std, finite, numbers
+from ethosc.cli.arguments import (
+    InputShape,
+    InputValue,
+    Json,
+    Mean,
+    ModelArgument,
+    Std,
+    example_inputs,
+    finite,
+    numbers,
+)
 from ethosc.cli.outputs import Outputs
 from ethosc.errors import InputError
 from ethosc.report.plain import plain
@@ -114,6 +124,8 @@ def compile(
     ] = False,
     mean: Mean = None,
     std: Std = None,
+    input_shape: InputShape = None,
+    input_value: InputValue = None,
     state: Annotated[
         list[str] | None,
         _option(_IO, "Give the two one scale. May be repeated.", metavar="INPUT=OUTPUT"),
@@ -152,6 +164,7 @@ def compile(
             config,
             io.value,
             board=board,
+            example_inputs=example_inputs(model, input_shape, input_value),
             optimise=optimise.value,
             sram_budget=sram_budget,
             precision=by_module,

@@ -7,7 +7,17 @@ import typer
 
 import ethosc
 from ethosc.cli import terminal
-from ethosc.cli.arguments import Json, Mean, ModelArgument, Std, finite, numbers
+from ethosc.cli.arguments import (
+    InputShape,
+    InputValue,
+    Json,
+    Mean,
+    ModelArgument,
+    Std,
+    example_inputs,
+    finite,
+    numbers,
+)
 from ethosc.errors import CompileError, InputError
 from ethosc.report import Validation
 
@@ -26,6 +36,8 @@ def validate(
     ] = None,
     mean: Mean = None,
     std: Std = None,
+    input_shape: InputShape = None,
+    input_value: InputValue = None,
     min_sqnr: Annotated[
         float | None,
         typer.Option(
@@ -57,6 +69,7 @@ def validate(
             labels=labels,
             mean=means,
             std=stds,
+            example_inputs=example_inputs(model, input_shape, input_value),
             stream=stream,
             progress=progress,
         )

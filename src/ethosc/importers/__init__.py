@@ -1,6 +1,6 @@
 """From a model in any accepted form to a `Source`."""
 
-import importlib
+import importlib.util
 import os
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ __all__ = ["Source", "import_model"]
 
 _EXTRAS = {
     "tflite": ("ai_edge_litert",),
-    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "onnx": ("onnx", "onnxruntime"),
 }
 """A format's suffix, its importer and its extra share one name. These are what the extra brings."""
 
@@ -24,15 +24,14 @@ def import_model(model: Any, example_inputs: Any, data: SampleReader, notes: lis
     """An importer may peek at `data` for shapes. What the user should know goes in `notes`."""
     if isinstance(model, bytes) and model[4:8] == tflite_schema.IDENTIFIER:
         return _importer("tflite").read(model, example_inputs, data, notes)
+    if type(model).__name__ == "ModelProto":
+        return _importer("onnx").read(model, example_inputs, data, notes)
     if isinstance(model, str | os.PathLike) and (name := Path(model).suffix[1:].lower()) in _EXTRAS:
         return _importer(name).read(Path(model).expanduser(), example_inputs, data, notes)
     return torch.read(model, example_inputs, data, notes)
 
 
 def _importer(name: str) -> Any:
-    try:
-        for module in _EXTRAS[name]:
-            importlib.import_module(module)
-    except ModuleNotFoundError:
-        raise InputError(f"to read .{name} files, run: pip install 'ethosc[{name}]'") from None
+    if not all(map(importlib.util.find_spec, _EXTRAS[name])):
+        raise InputError(f"to read .{name} files, run: pip install 'ethosc[{name}]'")
     return importlib.import_module(f"{__name__}.{name}")

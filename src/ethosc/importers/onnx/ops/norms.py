@@ -1,0 +1,110 @@
+"""Norms and softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ethosc.graph.expand.arithmetic import affine, unit_length
+from ethosc.graph.model import Call, aten
+from ethosc.importers.builder import call
+from ethosc.importers.onnx.ops.common import add, along, axis_of, cast, div, mul, pad, reshape, sub
+from ethosc.importers.onnx.registry import Node, converts
+from ethosc.importers.onnx.values import UnsupportedNodeError
+
+
+def centred_norm(x: Any) -> Any:
+    """Before opset 17, a layer norm is written out. That reads as an RMS norm of x - mean(x)."""
+    if not isinstance(x, Call) or x.op is not aten.rms_norm.default:
+        return x
+    centred, sizes, _, eps = x.args
+    if centred.op is not aten.sub.Tensor or not isinstance(mean := centred.args[1], Call):
+        return x
+    source, axes = centred.args[0], list(range(x.ndim - len(sizes), x.ndim))
+    if mean.op is not aten.mean.dim or mean.args[0] is not source or mean.args[1:] != (axes, True):
+        return x
+    return call(aten.layer_norm.default, source, sizes, None, None, eps)
+
+
+@converts("BatchNormalization")
+def _batch_norm(
+    node: Node, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, *, epsilon: float = 1e-5,
+    momentum: float = 0.9, training_mode: int = 0,
+) -> Any:  # fmt: skip
+    if training_mode or node.outputs > 1:
+        raise UnsupportedNodeError("it is in training mode. Export the model in eval mode.")
+    gain = mul(call(aten.rsqrt.default, add(variance, epsilon)), scale)
+    offset, axis = sub(shift, mul(mean, gain)), min(1, x.ndim - 1)
+    return affine(x, along(gain, axis, x.ndim), along(offset, axis, x.ndim))
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: Node, x: Any, scale: Any, shift: Any, *, epsilon: float = 1e-5) -> Any:
+    return call(aten.instance_norm.default, x, scale, shift, None, None, True, 0.0, epsilon, False)
+
+
+@converts("GroupNormalization")
+def _group_norm(
+    node: Node, x: Any, scale: Any, shift: Any, *, num_groups: int, epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Any:  # fmt: skip
+    if node.opset < 21:
+        groups = torch.arange(x.shape[1]) // (x.shape[1] // num_groups)
+        scale, shift = (call(aten.index_select.default, c, 0, groups) for c in (scale, shift))
+    return call(aten.group_norm.default, x, num_groups, scale, shift, epsilon)
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    node: Node, x: Any, scale: Any, shift: Any = None, *, axis: int = -1, epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Any:  # fmt: skip
+    axes = list(range(axis_of(axis, x.ndim), x.ndim))
+    result = call(aten.layer_norm.default, x, list(x.shape[axis:]), scale, shift, epsilon)
+    if node.outputs == 1:
+        return result
+    variance = call(aten.var.correction, x, axes, correction=0, keepdim=True)
+    mean = call(aten.mean.dim, x, axes, True)
+    return result, mean, call(aten.rsqrt.default, add(variance, epsilon))
+
+
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(
+    node: Node, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    return call(aten.rms_norm.default, x, list(x.shape[axis_of(axis, x.ndim) :]), scale, epsilon)
+
+
+@converts("LpNormalization")
+def _lp_norm(node: Node, x: Any, *, axis: int = -1, p: int = 2) -> Any:
+    if p == 2:
+        return unit_length(x, [axis_of(axis, x.ndim)], 1e-15)
+    length = call(aten.linalg_vector_norm.default, x, p, [axis], True)
+    return div(x, call(aten.clamp_min.default, length, 1e-15))
+
+
+@converts("LRN")
+def _local_response_norm(
+    node: Node, x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Any:
+    squares = reshape(mul(x, x), x.shape[0], 1, x.shape[1], -1)
+    padded = pad(squares, [(size - 1) // 2, 0], [size // 2, 0])
+    means = reshape(call(aten.avg_pool2d.default, padded, [size, 1], [1, 1]), *x.shape)
+    return mul(x, call(aten.pow.Tensor_Scalar, add(mul(means, alpha), bias), -beta))
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(node: Node, x: Any, *, axis: int | None = None) -> Any:
+    """Before opset 13, it is over the given axis and all later ones together."""
+    shape, is_old = x.shape, node.opset < 13
+    axis = axis_of((1 if is_old else -1) if axis is None else axis, x.ndim)
+    if is_old:
+        x = reshape(x, *shape[:axis], math.prod(shape[axis:]))
+    if node.op == "Hardmax":
+        positions = along(torch.arange(x.shape[axis]), axis, x.ndim)
+        best = call(aten.argmax.default, x, axis, True)
+        return reshape(cast(call(aten.eq.Tensor, best, positions), x.dtype), *shape)
+    op = aten.log_softmax.int if node.op == "LogSoftmax" else aten.softmax.int
+    return reshape(call(op, x, axis), *shape)

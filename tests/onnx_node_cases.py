@@ -1,0 +1,92 @@
+"""Runs ONNX's own backend node tests through the importer. As a script, it prints the counts."""
+
+import collections
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+
+from ethosc.data.samples import SampleReader
+from ethosc.errors import Error
+from ethosc.importers.onnx import files, to_model
+from ethosc.importers.onnx.capture import DependsOnInputsError
+from ethosc.importers.onnx.inputs import resolve
+
+FOLDER = Path(onnx.__file__).parent / "backend/test/data/node"
+# An `expanded` case is another case again, with the op's definition in place of the op.
+CASES = sorted(x.name for x in FOLDER.iterdir() if "_expanded" not in x.name)
+
+
+def _tensors(folder, pattern):
+    paths = sorted(folder.glob(pattern), key=lambda x: int(x.stem.split("_")[1]))
+    return [numpy_helper.to_array(onnx.load_tensor(x)) for x in paths]
+
+
+def _imported(model, arrays, weights):
+    """An input that must be constant is made so. With `weights`, all but the first are."""
+    given = dict(zip((x.name for x in model.graph.input), arrays, strict=True))
+    held = list(given)[1:] if weights else []
+    while True:
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        copy.graph.initializer.extend(numpy_helper.from_array(given[x], x) for x in held)
+        computed = {name: x for name, x in given.items() if name not in held}
+        inputs = resolve(copy.graph, computed, SampleReader(None, []), []) if computed else []
+        try:
+            graph = to_model(files.normalized(copy), inputs, {})
+        except DependsOnInputsError as error:
+            held += [x.name for x in error.inputs]
+        else:
+            values = [torch.tensor(np.asarray(x.value)).to(x.spec.dtype) for x in inputs]
+            return graph.run(values)
+
+
+def outcome(name):
+    """The op, and the reason if the case is refused. Raises if any value is wrong."""
+    model = onnx.load(FOLDER / name / "model.onnx")
+    op = model.graph.node[-1].op_type
+    if not all(x.type.HasField("tensor_type") for x in (*model.graph.input, *model.graph.output)):
+        return op, "an input or output is not a tensor"
+    folder = FOLDER / name / "test_data_set_0"
+    arrays, expected = _tensors(folder, "input_*.pb"), _tensors(folder, "output_*.pb")
+    reasons = []
+    for weights in (False, True) if len(arrays) > 1 else (False,):
+        try:
+            results = _imported(model, arrays, weights)
+        except Error as error:
+            reasons.append(str(error))
+            continue
+        for result, wanted in zip(results, expected, strict=True):
+            _compare(result.numpy(), wanted)
+    return op, reasons[-1] if len(reasons) == min(max(len(arrays), 1), 2) else None
+
+
+def _compare(result, wanted):
+    assert result.shape == wanted.shape
+    if result.dtype.kind == "f":
+        # Every float is computed as float32, so a narrower one differs by its own rounding.
+        loose = {"float16": 4e-3, "bfloat16": 2e-2}.get(wanted.dtype.name)
+        assert "float" in wanted.dtype.name
+        np.testing.assert_allclose(result, wanted.astype(float), loose or 1e-3, loose or 2e-5)
+    else:
+        assert result.dtype == wanted.dtype or "int4" in wanted.dtype.name
+        np.testing.assert_array_equal(result, wanted.astype(result.dtype))
+
+
+if __name__ == "__main__":
+    counts, ops = collections.Counter(), set()
+    for name in CASES:
+        try:
+            op, reason = outcome(name)
+        except Exception as error:
+            counts["wrong"] += 1
+            print("WRONG", name, type(error).__name__, " ".join(str(error).split())[:150])
+            continue
+        counts["refused" if reason else "right"] += 1
+        if reason:
+            print("refused", name, reason[:170])
+        else:
+            ops.add(op)
+    print(f"onnx {onnx.__version__}: {len(CASES)} cases, {dict(counts)}, {len(ops)} ops")

@@ -12,8 +12,9 @@ import ethosc
 from ethosc.graph.weights import Weights
 from ethosc.ir import INT8
 from ethosc.pipeline.options import Options
-from ethosc.pipeline.stages import KEPT_SAMPLES, build
-from ethosc.quantize.ranges import Range
+from ethosc.pipeline.stages import build
+from ethosc.quantize.ranges import Histogram
+from ethosc.quantize.samples import HELD_OUT, MAX_FIT
 from ethosc.target import resolve
 
 
@@ -27,10 +28,10 @@ def detection_head():
 
 
 def test_a_part_of_an_output_that_lost_its_signal_warns_and_min_sqnr_repairs_it():
-    model, samples = detection_head(), samples_for((1, 16, 10, 10))
+    model, samples = detection_head(), samples_for((1, 16, 10, 10), count=8)
     with pytest.warns(UserWarning, match="part 2, from sigmoid.*lost its signal"):
-        assert ethosc.compile(model, samples).report.errors[0].sqnr_db > 30
-    result = ethosc.compile(model, samples, min_sqnr=25)
+        assert ethosc.compile(model, samples, precision="int8").report.errors[0].sqnr_db > 30
+    result = ethosc.compile(model, samples, precision="int8", min_sqnr=25)
     assert result.report.fully_delegated
     assert not result.report.warnings
     assert result.report.promotion.reached_db >= 25
@@ -72,7 +73,7 @@ class Bottleneck(nn.Module):
 
 def test_blame_names_the_layer_and_its_advice_works(tmp_path):
     model, samples = Bottleneck(), samples_for((8, 16), count=8)
-    result = ethosc.compile(model, samples)
+    result = ethosc.compile(model, samples, precision="int8")
     result.save(tmp_path / "m.pte")
     for report in result.report, ethosc.validate(model, tmp_path / "m.pte", samples):
         assert report.blame[0].place.module == "wild"
@@ -138,14 +139,14 @@ def test_uneven_channels_are_equalized():
 
 def test_a_range_chosen_by_error_beats_the_whole_range_on_heavy_tails():
     values = torch.from_numpy(np.random.default_rng(0).laplace(size=200_000))
-    seen = Range()
+    seen = Histogram()
     for part in values.split(1000):
         seen.observe(part)
 
     def error(quant):
         return np.mean((quant.dequantize(quant.quantize(values.numpy())) - values.numpy()) ** 2)
 
-    assert error(seen.best()) < 0.9 * error(seen.whole(INT8))
+    assert error(seen.choose(INT8, clip=True)) < 0.9 * error(seen.choose(INT8, clip=False))
 
 
 @pytest.mark.parametrize("most", [1, 7, 100, 127])
@@ -169,7 +170,7 @@ def test_calibration_lets_go_of_the_samples_that_it_has_streamed():
 
     source = source_of(nn.Tanh(), (torch.randn(1, 64),))
     assert build(source, data(), Options(resolve()), []).report.samples == 300
-    assert most <= KEPT_SAMPLES + 3
+    assert most <= MAX_FIT + HELD_OUT[1] + 3
 
 
 def test_loud_samples_that_come_late_set_the_ranges():

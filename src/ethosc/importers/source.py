@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,11 +37,18 @@ class Source:
         )
 
     def played(self, samples: Iterable[Sequence[Tensor]]) -> Iterator[list[Tensor]]:
-        """Each sample, with the model's own state as the samples before it left that."""
-        last = None
+        """Each sample, with the state as the samples before it left that.
+
+        A state that the caller holds is taken from the samples instead, once it changes in them.
+        """
+        signature, last = self.signature, None
+        held, first = [tie for tie in signature.state if tie.initial is None], None
         for sample in samples:
-            yield (inputs := self.signature.fed_back(sample, last))
-            last = self.model.run(inputs) if self.signature.own_state else None
+            first = first or [sample[tie.input].clone() for tie in held]
+            if not all(map(torch.equal, first, (sample[tie.input] for tie in held))):
+                signature = replace(signature, state=signature.own_state)
+            yield (inputs := signature.fed_back(sample, last))
+            last = self.model.run(inputs) if signature.state else None
 
     def verify(self, samples: Sequence[Sequence[Tensor]]) -> None:
         """The original is the witness for everything that opened its ops up.

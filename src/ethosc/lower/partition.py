@@ -16,7 +16,7 @@ from ethosc.graph.structure import Structure
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.driver import Lowering
 from ethosc.lower.program import BoundaryTensor, Partition
-from ethosc.lower.value import Unsupported
+from ethosc.lower.value import Unsupported, Value
 from ethosc.target import Limits
 
 
@@ -27,6 +27,8 @@ class Region:
     outputs: tuple[BoundaryTensor, ...]
     calls: Mapping[int, Call]
     """By the identity of the origin that each call's nodes carry."""
+    values: Mapping[Call, Value]
+    """Of the calls whose results are stored."""
 
     def evaluate(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self.graph.evaluate(inputs)
@@ -106,4 +108,5 @@ def _lower(
     entering = sorted(lowering.inputs, key=position.__getitem__)
     inputs = tuple(BoundaryTensor(c, lowering.inputs[c].quant, lowering.order(c)) for c in entering)
     graph = ir.Graph(tuple(lowering.inputs[call].node for call in entering), tuple(nodes))
-    return Region(graph.verify(), inputs, tuple(outputs), lowering.calls)
+    values = {call: lowering.value(call) for call in calls if lowering.has(call)}
+    return Region(graph.verify(), inputs, tuple(outputs), lowering.calls, values)

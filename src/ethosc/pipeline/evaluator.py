@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from ethosc import ir
 from ethosc.backend.vela import Compiled
 from ethosc.errors import VelaError
-from ethosc.graph.model import Call
+from ethosc.graph.model import Call, Model
 from ethosc.graph.signature import Signature
 from ethosc.lower.partition import Region, partition
 from ethosc.lower.program import Partition
 from ethosc.pipeline.regions import Plan, compile_regions, prepared
 from ethosc.quantize.candidate import Candidate, Cost, Footprint
-from ethosc.quantize.outputs import meter_for
+from ethosc.quantize.outputs import logits_of, meter_for
 from ethosc.quantize.samples import Samples
+from ethosc.report.accuracy import decibels, figures
 from ethosc.report.data import OutputError
 from ethosc.transform.legalize import NoForm
 from ethosc.tune import Tuner
@@ -41,12 +44,23 @@ class Examples:
     references: Sequence[Sequence[Any]]
 
 
-def run(program: Partition[Any], examples: Examples) -> list[list[Any]]:
-    """On the IR evaluator. Any state goes from each call to the next, as in firmware."""
+def run(
+    program: Partition[Any],
+    examples: Examples,
+    npu: Callable[[Any, list[np.ndarray]], list[np.ndarray]] = lambda x, given: x.evaluate(given),
+) -> list[list[Any]]:
+    """On the IR evaluator. Any state goes from each call to the next, as in firmware.
+
+    Where a sample brings a state that does not follow from the last, only the error carries over.
+    """
     outputs: list[list[Any]] = []
-    for inputs in examples.inputs:
-        inputs = program.signature.fed_back(inputs, outputs[-1] if outputs else None)
-        outputs.append(program.run(inputs, lambda region, levels: region.evaluate(levels)))
+    for step, given in enumerate(examples.inputs):
+        inputs = program.signature.fed_back(given, outputs[-1] if step else None)
+        for tie in program.signature.state if step else ():
+            if tie.initial is None:
+                jump = given[tie.input] - examples.references[step - 1][tie.output]
+                inputs[tie.input] = inputs[tie.input] + jump
+        outputs.append(program.run(inputs, npu))
     return outputs
 
 
@@ -67,13 +81,21 @@ def measure(
     return errors
 
 
+class _Run(NamedTuple):
+    outputs: list[list[Any]]
+    logits: Mapping[Call, list[tuple[float, float]]]
+    """Their signal and their noise, on each sample."""
+
+
 class IntegerEvaluator:
     """The searches come back to candidates that they have met, so it remembers the latest."""
 
     def __init__(self, probes: Examples, signature: Signature, tuner: Tuner) -> None:
         self.probes, self.signature, self.tuner = probes, signature, tuner
         self._partition = _remembered(self._make_partition, 2)
-        self._outputs = _remembered(lambda x: run(self._partition(x), probes), 3)
+        self._run = _remembered(self._run_probes, 3)
+        self._float_logits = functools.lru_cache(2)(self._trace_logits)
+        self._steady = _remembered(self._steady_figures, 64)
         self._errors = _remembered(self._measure, 64)
         self._costs = _remembered(self._profile, 4)
         self._estimated = _remembered(self._estimate, 64)
@@ -85,6 +107,9 @@ class IntegerEvaluator:
         self, candidate: Candidate, chosen: tuple[int, ...] | None = None
     ) -> list[OutputError]:
         return self._measure(candidate, chosen) if chosen else self._errors(candidate)
+
+    def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
+        return self._steady_figures(candidate, chosen) if chosen else self._steady(candidate)
 
     def shipped_errors(self, candidate: Candidate, examples: Examples) -> list[OutputError]:
         """Of the candidate's plan, in which Vela may have sent more to the CPU."""
@@ -106,8 +131,45 @@ class IntegerEvaluator:
     def _make_partition(self, candidate: Candidate) -> Partition[Region]:
         return partition(candidate.storage, self.signature, self.tuner.vela.target.limits, {})
 
+    def _trace_logits(self, model: Model) -> dict[Call, list[np.ndarray]]:
+        calls = tuple(filter(None, map(logits_of, model.outputs)))
+        samples = self.probes.inputs if calls else ()
+        values = zip(*map(Model(model.inputs, calls).run, samples), strict=True)
+        return {call: list(map(as_array, each)) for call, each in zip(calls, values, strict=True)}
+
+    def _run_probes(self, candidate: Candidate) -> _Run:
+        wanted = self._float_logits(candidate.model)
+        logits: dict[Call, list[tuple[float, float]]] = {}
+
+        def npu(region: Region, given: list[np.ndarray]) -> list[np.ndarray]:
+            tapped = {call: region.values[call] for call in wanted if call in region.values}
+            nodes = (*region.graph.outputs, *(x.node for x in tapped.values()))
+            results = ir.Graph(region.graph.inputs, nodes).evaluate(given)
+            count = len(region.outputs)
+            for (call, value), levels in zip(tapped.items(), results[count:], strict=True):
+                sums = logits.setdefault(call, [])
+                # A range is cut short only where the probability no longer changes.
+                real = np.nan_to_num(wanted[call][len(sums)]).clip(*value.quant.limits)
+                error = value.quant.dequantize(levels) - real
+                sums.append((float(np.vdot(real, real)), float(np.vdot(error, error))))
+            return results[:count]
+
+        return _Run(run(self._partition(candidate), self.probes, npu), logits)
+
     def _measure(self, candidate: Candidate, chosen: Sequence[int] = ()) -> list[OutputError]:
-        return measure(self._partition(candidate), self.probes, self._outputs(candidate), chosen)
+        outputs = self._run(candidate).outputs
+        return measure(self._partition(candidate), self.probes, outputs, chosen)
+
+    def _steady_figures(self, candidate: Candidate, chosen: tuple[int, ...] = ()) -> np.ndarray:
+        errors, logits = self.errors(candidate, chosen), self._run(candidate).logits
+        calls = (x for x in candidate.model.outputs if isinstance(x, Call))
+        found = []
+        for error, call in zip(errors, map(logits_of, calls), strict=False):
+            if call and call in logits:
+                sums = np.array(logits[call])[list(chosen) or slice(None)]
+                error = replace(error, sqnr_db=decibels(*sums.sum(0)))
+            found.append(error)
+        return figures(found)
 
     def _estimate(self, candidate: Candidate) -> Footprint:
         parts = self._partition(candidate)

@@ -103,7 +103,7 @@ def _trade(quantized: Quantized) -> WeightTrade | None:
         return None
     coarser = ((call, n) for call, n in trade.levels.items() if n < MAX_LEVEL)
     bits = tuple((place(call.origin), round(math.log2(2 * n + 1), 1)) for call, n in coarser)
-    return WeightTrade(quantized.weight_loss, trade.loss_db, bits)
+    return WeightTrade(round(trade.allowed_db, 2), trade.loss_db, bits)
 
 
 def _spending(quantized: Quantized, evaluator: IntegerEvaluator) -> Spending | None:

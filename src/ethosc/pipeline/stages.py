@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -86,7 +86,9 @@ def draw_samples(
     masks = [
         i for i, call in enumerate(source.model.inputs) if call in specs and specs[call].margin
     ]
-    played = source.played(_counted(samples, options))
+    played = replace(source, signature=source.signature.with_state(options.state)).played(
+        _counted(samples, options)
+    )
     data = draw(played, spool, source.model, masks, stream=bool(signature.state))
     if not data.count:
         only = [source.signature.fed_back(source.example_or_noise(), None)]
@@ -96,12 +98,8 @@ def draw_samples(
 
 
 def examples(source: Source, signature: Signature, samples: Samples) -> Examples:
-    """With state, the references are those of a closed loop."""
-    reference, count, results = source.reference(), len(signature.arguments), list[list[object]]()
-    for inputs in samples:
-        results.append(
-            reference(signature.fed_back(inputs, results[-1] if results else None)[:count])
-        )
+    reference = source.reference()
+    results = [reference(inputs[: len(signature.arguments)]) for inputs in samples]
     return Examples([as_camera_gives(inputs, signature) for inputs in samples], results)
 
 

@@ -24,8 +24,8 @@ class Loss:
 def blame(noise: Noise, candidate: Candidate, signature: Signature) -> Iterator[Loss]:
     """Largest share first."""
     causes: dict[Origin, Counter[tuple[str, Call]]] = {}
-    for cause, amounts in vars(noise).items():
-        for call, amount in amounts.items():
+    for cause in "rounding", "clipping", "weights":
+        for call, amount in getattr(noise, cause).items():
             if cause != "weights" or call not in candidate.split:
                 causes.setdefault(call.origin, Counter())[cause, call] += amount
     owner, edges = range_owners(candidate.storage.structure), candidate.model.edges(signature)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
 from ethosc.graph.storage import Storage
@@ -14,6 +16,7 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.weights import Weights
 from ethosc.ir import DType
 from ethosc.quantize.statistics import Statistics
+from ethosc.report.accuracy import total_noise
 from ethosc.report.data import OutputError
 
 
@@ -21,6 +24,7 @@ from ethosc.report.data import OutputError
 class Trade:
     """What coarser weights cost, and the steps to each side of zero that each layer kept."""
 
+    allowed_db: float
     loss_db: float
     levels: Mapping[Call, int]
 
@@ -78,6 +82,11 @@ class Footprint(NamedTuple):
     """How many places in the model are left to the CPU."""
 
 
+def noise_of(real: np.ndarray, steady: np.ndarray) -> float:
+    """One number to compare candidates by. Where the steady figures are alike, the real decide."""
+    return total_noise(steady) + 0.1 * total_noise(real)
+
+
 class Evaluator(Protocol):
     """Lowers candidates, and measures them in the very integers that the NPU computes."""
 
@@ -85,6 +94,9 @@ class Evaluator(Protocol):
         self, candidate: Candidate, chosen: tuple[int, ...] | None = None
     ) -> list[OutputError]:
         """On the probe samples, or on those at the `chosen` positions."""
+
+    def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
+        """The figures of `errors`, with each probability's replaced by that of its logits."""
 
     def costs(self, candidate: Candidate) -> dict[Call, Cost]: ...
 

@@ -55,5 +55,11 @@ def is_probability(output: Any) -> bool:
     return op in (aten.sigmoid.default, aten.softmax.int)
 
 
+def logits_of(output: Any) -> Call | None:
+    """A probability's error hangs on the rare sample that is near a decision, so a few samples
+    cannot tell which of two candidates is better. Its logits can."""
+    return _moved_from(output).inputs[0] if is_probability(output) else None
+
+
 def meter_for(name: str, output: Any, limits: tuple[float, float] | None) -> Meter:
     return Meter(name, output_parts(output), limits, in_detail=not is_probability(output))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
+from ethosc.ir import INT16
 from ethosc.quantize.candidate import Candidate, Evaluator
-from ethosc.quantize.coarsen import Coarsener, coarsen
-from ethosc.quantize.config import DEFAULT_WEIGHT_LOSS_DB, QuantConfig
+from ethosc.quantize.coarsen import Allowance, Coarsener
+from ethosc.quantize.config import AMPLE_DB, DEFAULT_WEIGHT_LOSS_DB, SPARE_LOSS_DB, QuantConfig
 from ethosc.quantize.promote import Promoter
 from ethosc.quantize.refinements import RANGE_REFINEMENTS, WEIGHT_REFINEMENTS, Fit, refine
 from ethosc.quantize.rounding import nearest_weights
@@ -23,7 +25,6 @@ class Quantized:
     candidate: Candidate
     narrow: Candidate
     """What it would be with no cycles spent on precision."""
-    weight_loss: float
 
 
 def quantize(
@@ -36,10 +37,6 @@ def quantize(
 ) -> Quantized:
     """Automatic precision takes no more SRAM than `sram_limit`, or than int8 if that is more."""
     calibrates = config.calibrates(model)
-    default = DEFAULT_WEIGHT_LOSS_DB if calibrates else 0.0
-    allowance = default if config.weight_loss is None else config.weight_loss
-    floor = -math.inf if config.min_sqnr is None else config.min_sqnr
-
     if calibrates:
         fit = Fit(data.fit, config, signature)
         candidate = refine(fit.calibrated(model), RANGE_REFINEMENTS, fit, evaluator)
@@ -51,18 +48,26 @@ def quantize(
     else:
         candidate = Candidate(model, nearest_weights(model))
 
-    coarsener = Coarsener(candidate.model, data.fit, evaluator, stream=bool(signature.state))
+    coarsener = Coarsener(candidate.model, data, evaluator, stream=bool(signature.state))
 
-    def finish(each: Candidate) -> Candidate:
-        # With one sample, none is left to show whether the fit holds.
-        return coarsen(each, coarsener, allowance if len(data.fit) > 1 else 0, floor)
-
-    if not calibrates or (config.precision and config.min_sqnr is None):
-        return Quantized(final := finish(candidate), final, allowance)
-    promoter = Promoter(candidate, signature, config, data.fit, evaluator)
+    finish = functools.partial(coarsener.within, allowance=_allowance(config, model, data))
     narrow = final = finish(candidate)
-    if config.precision is None:
-        final = spend(promoter, narrow, finish, sram_limit)
+    promoter = Promoter(candidate, signature, config, data.fit, evaluator)
+    if calibrates and config.precision is None:
+        shorten = coarsener.taking if config.weight_loss is None else None
+        final = spend(promoter, narrow, finish, shorten, sram_limit)
     if config.min_sqnr is not None:
         final = reach(promoter, final, finish, config.min_sqnr)
-    return Quantized(final, narrow, allowance)
+    return Quantized(final, narrow)
+
+
+def _allowance(config: QuantConfig, model: Model, data: CalibrationSet) -> Allowance:
+    floor = -math.inf if config.min_sqnr is None else config.min_sqnr
+    if len(data.fit) < 2:
+        # None is left to show whether the fit holds.
+        return Allowance(0)
+    if config.weight_loss is not None or not config.calibrates(model):
+        return Allowance(config.weight_loss or 0, floor)
+    # Whoever asks for int16 wants all the precision that it gives.
+    asked = config.precision is INT16 or INT16 in config.by_module.values()
+    return Allowance(DEFAULT_WEIGHT_LOSS_DB, floor, 0 if asked else SPARE_LOSS_DB, AMPLE_DB)

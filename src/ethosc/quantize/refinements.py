@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
-from ethosc.quantize.candidate import Candidate, Evaluator
+from ethosc.quantize.candidate import Candidate, Evaluator, noise_of
 from ethosc.quantize.config import QuantConfig
 from ethosc.quantize.equalize import equalize
 from ethosc.quantize.rounding import (
@@ -19,7 +19,7 @@ from ethosc.quantize.rounding import (
 )
 from ethosc.quantize.samples import Samples
 from ethosc.quantize.statistics import Statistics
-from ethosc.report.accuracy import figures, total_noise
+from ethosc.report.accuracy import figures
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ def refine(
 ) -> Candidate:
     for refinement in refinements:
         if (other := refinement(candidate, fit)) and other.key != candidate.key:
-            before, after = (total_noise(figures(evaluator.errors(x))) for x in (candidate, other))
+            before, after = (
+                noise_of(figures(evaluator.errors(x)), evaluator.steady(x))
+                for x in (candidate, other)
+            )
             candidate = other if after <= before else candidate
     return candidate
 

@@ -108,8 +108,11 @@ def with_corrected_bias(layer: Layer, weights: Weights, moments: Moments) -> Wei
     return replace(weights, bias=(layer.bias.float() - drift.nan_to_num(0, 0, 0)).numpy())
 
 
-def compensated_weights(layer: Layer, moments: Moments, levels: int) -> Weights:
-    """With `levels` steps to each side of zero. `moments` must have the covariance."""
+def compensated_weights(layer: Layer, moments: Moments, levels: np.ndarray) -> Weights:
+    """With each output's `levels` steps to each side of zero. `moments` must have the covariance.
+
+    A weight of zero stays so, since the U85 is faster with weights that are 2:4 sparse.
+    """
     rows = layer.weight.float().flatten(1).numpy()
     steps = np.abs(rows).max(1).astype(np.float64) / levels
     integers = _compensated(rows / np.where(steps > 0, steps, 1)[:, None], layer, moments)
@@ -146,17 +149,18 @@ def _compensated(wanted: np.ndarray, layer: Layer, moments: Moments) -> np.ndarr
         channels = channels - moments.pixels * torch.outer(moments.mean, moments.mean)
     across = _spread(channels, inputs, moments.pixels / (moments.pixels + inputs))
     along = _spread(moments.taps, len(work), 0.95)
+    limits = np.where(work == 0, np.float32(0), np.float32(MAX_LEVEL))
     for tap, rows in enumerate(work):
         before = rows.copy()
-        _round_in_turn(rows, across)
+        _round_in_turn(rows, across, limits[tap])
         if along is not None:
             work[tap + 1 :] -= along[tap, tap + 1 :, None, None] * (before - rows)
     return work.transpose(2, 1, 0).astype(np.int8)
 
 
-def _round_in_turn(rows: np.ndarray, spread: np.ndarray | None) -> None:
+def _round_in_turn(rows: np.ndarray, spread: np.ndarray | None, limits: np.ndarray) -> None:
     if spread is None:
-        np.clip(np.rint(rows), -MAX_LEVEL, MAX_LEVEL, out=rows)
+        np.clip(np.rint(rows), -limits, limits, out=rows)
         return
     errors, columns = np.zeros_like(rows), np.ascontiguousarray(spread.T)
     for start in range(0, len(rows), _BLOCK):
@@ -164,5 +168,5 @@ def _round_in_turn(rows: np.ndarray, spread: np.ndarray | None) -> None:
         rows[block] -= columns[block, :start] @ errors[:start]
         for i in range(start, min(start + _BLOCK, len(rows))):
             exact = rows[i] - columns[i, start:i] @ errors[start:i]
-            np.minimum(np.maximum(np.rint(exact), -MAX_LEVEL), MAX_LEVEL, out=rows[i])
+            np.minimum(np.maximum(np.rint(exact), -limits[i]), limits[i], out=rows[i])
             errors[i] = exact - rows[i]

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
 from ethosc.ir import postorder
-from ethosc.quantize.outputs import is_probability, output_parts
+from ethosc.quantize.outputs import is_probability, logits_of, output_parts
 from ethosc.quantize.plan import MASKED
 from ethosc.report.accuracy import columns_of
 from ethosc.torch_private import map_tensors
@@ -35,6 +36,8 @@ class Noise:
     clipping: Counter[Call] = field(default_factory=Counter)
     weights: Counter[Call] = field(default_factory=Counter)
     """From rounding a layer's weights to 8 bits."""
+    channels: dict[Call, np.ndarray] = field(default_factory=dict)
+    """That, for each of the layer's outputs."""
 
     @property
     def total(self) -> float:
@@ -49,11 +52,14 @@ def estimate_noise(
     centred: bool = False,
 ) -> Noise:
     """If `centred`, an output's power is that of how it varies, and each column counts alike.
+    If not, a probability's logits stand for it.
 
     No error is seen to pass through what has no gradient, such as a comparison.
     """
     noise, random, samples = Noise(), torch.Generator().manual_seed(0), samples[:PASSES]
     ends = Model(model.inputs, tuple(_float_ends(model)))
+    if not centred:
+        ends = Model(ends.inputs, tuple(logits_of(x) or x for x in ends.outputs))
     powers = {}
     if centred and len(samples) == PASSES:
         for end, *values in zip(ends.outputs, *map(ends.run, samples), strict=True):
@@ -107,8 +113,9 @@ def _one_pass(
         if index >= len(stored):
             layer = Layer(call)
             steps = layer.weight.flatten(1).abs().amax(1) / 127
-            by_output = layer.by_output(reach).flatten(1).sum(1)
-            noise.weights[call] += float(by_output @ steps.square()) / 12  # type: ignore[assignment]
+            each = (layer.by_output(reach).flatten(1).sum(1) * steps**2).double().numpy() / 12
+            noise.channels[call] = noise.channels.get(call, 0) + each
+            noise.weights[call] += each.sum()
             continue
         quant, value = quants[call], values[call].detach()
         beyond = (value - value.clamp(quant.low, quant.high)).nan_to_num(0, 0, 0)

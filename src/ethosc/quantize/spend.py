@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from ethosc.quantize.candidate import Candidate, Footprint
+from ethosc.quantize.candidate import Candidate, Footprint, noise_of
 from ethosc.quantize.promote import Promotable, Promoter
-from ethosc.report.accuracy import POOR_DB, quality, total_noise
+from ethosc.report.accuracy import LOST_DB, POOR_DB, is_poor, quality
+from ethosc.report.data import OutputError
 
 # The shares of int8's cycles that may be added: in any case, and to mend a poor output.
 NEARLY_FREE, WHILE_POOR = 0.03, 0.15
@@ -23,16 +25,28 @@ TRIES, ATTEMPTS = 4, 3
 
 
 def spend(
-    promoter: Promoter, narrow: Candidate, finish: Callable[[Candidate], Candidate], sram: float
+    promoter: Promoter,
+    narrow: Candidate,
+    finish: Callable[[Candidate], Candidate],
+    shorten: Callable[[Candidate, float], Candidate] | None,
+    sram: float,
 ) -> Candidate:
-    """`narrow` is the promoter's base, once `finish` has traded its weights for speed."""
+    """`narrow` is the promoter's base, once `finish` has traded its weights for speed.
+
+    With int16, `finish` leaves the weights finer, which costs cycles too. Rather than leave an
+    output poor for that, `shorten` makes them only as fine as the cycles allow.
+    """
     search = _Search(promoter, narrow)
     evaluator, held_back = promoter.evaluator, 0.0
     for _ in range(ATTEMPTS):
         chosen, share = search.choose(held_back)
         if not chosen:
             break
-        candidate = finish(promoter.widened(chosen))
+        candidate = finish(wide := promoter.widened(chosen))
+        if shorten and narrow.trade and share == WHILE_POOR:
+            limit = (1 + share - held_back) * evaluator.estimated(narrow).cycles
+            if evaluator.estimated(candidate).cycles > limit:
+                candidate = shorten(wide, limit)
         if search.gain(candidate, narrow) < MIN_GAIN_DB:
             break
         before, after = evaluator.tuned(narrow), evaluator.tuned(candidate)
@@ -42,9 +56,9 @@ def spend(
         elif excess <= 0 and after.on_cpu <= before.on_cpu:
             return candidate
         # One run of Vela shows neither what tuning gains nor what finer weights will cost.
-        held_back = (
-            max(held_back, share - search.added(chosen)) + 1.5 * excess if excess > 0 else held_back
-        )
+        if excess > 0:
+            unused = share - search.added(chosen) if share == NEARLY_FREE else 0
+            held_back = max(held_back, unused) + 1.2 * excess + 0.002
     return narrow
 
 
@@ -57,9 +71,10 @@ class _Search:
         """What to widen, and the share of cycles that this is allowed."""
         inner = [x for x in self.ranked if not x.is_edge]
         free = self.within(inner, NEARLY_FREE - held_back)
+        share = WHILE_POOR if _is_worth_cycles(self.evaluator.errors(self.narrow)) else NEARLY_FREE
         if self.lowest(free) >= POOR_DB:
-            return free, NEARLY_FREE
-        chosen = self.mending(inner, free, WHILE_POOR - held_back)
+            return free, share
+        chosen = self.mending(inner, free, share - held_back)
         if self.lowest(chosen) < POOR_DB and len(inner) < len(self.ranked):
             total = sum(x.noise for x in self.ranked if x not in chosen)
             matter = (
@@ -67,12 +82,12 @@ class _Search:
                 for x in self.ranked
                 if not x.is_edge or x.is_state or x.noise > NEGLIGIBLE * total
             )
-            wider = self.mending(list(matter), free, WHILE_POOR - held_back)
+            wider = self.mending(list(matter), free, share - held_back)
             if self.gain(self.candidate(wider), self.candidate(chosen)) >= MIN_EDGE_GAIN_DB:
                 chosen = wider
         if self.gain(self.candidate(chosen), self.candidate(free)) < MIN_GAIN_DB:
-            return free, NEARLY_FREE
-        return chosen, WHILE_POOR
+            chosen = free
+        return chosen, share
 
     def mending(
         self, ranked: list[Promotable], free: list[Promotable], share: float
@@ -139,8 +154,18 @@ class _Search:
         return float(quality(self.evaluator.errors(self.candidate(chosen))).min())
 
     def gain(self, candidate: Candidate, other: Candidate) -> float:
-        ours, theirs = (total_noise(quality(self.evaluator.errors(x))) for x in (candidate, other))
+        ours, theirs = (
+            noise_of(quality(self.evaluator.errors(x)), self.evaluator.steady(x))
+            for x in (candidate, other)
+        )
         return 10 * math.log10(theirs / ours)
+
+
+def _is_worth_cycles(errors: Sequence[OutputError]) -> bool:
+    """Of a model's many outputs and columns, one or another varies little. So beside how it varies,
+    a signal is worth more than the free share only once it is lost."""
+    plain = [replace(error, variation_db=None, columns=()) for error in errors]
+    return is_poor(plain) or bool(quality(errors).min() < LOST_DB)
 
 
 def _best_buys(ranked: Sequence[Promotable], budget: float, least: float) -> list[Promotable]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind
@@ -43,6 +44,7 @@ def refuse_aliases(program: ExportedProgram, changed: set[str]) -> None:
                 )
 
 
+@torch.no_grad()
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """With no op in place, and each stored tensor's new value as an output."""
     # PyTorch does this only for buffers. One that is not persistent is stored as a constant is.

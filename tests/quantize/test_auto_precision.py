@@ -1,0 +1,126 @@
+"""What the default spends on precision, and what it gets for that."""
+
+import pytest
+import torch
+from torch import nn
+from witness import U85, Fn, samples_for, sqnr
+
+import ethosc
+from ethosc.runtime import LoadedModel
+
+
+def unseen_sqnr(model, result, samples):
+    loaded = LoadedModel(result.pte)
+    actual = [torch.tensor(loaded.run([x.numpy() for x in sample])[0]) for sample in samples]
+    return sqnr(torch.stack([model(*sample) for sample in samples]), torch.stack(actual))
+
+
+def edge_types(result):
+    loaded = LoadedModel(result.tflite)
+    return [x.port.dtype for x in (*loaded.inputs, *loaded.outputs)]
+
+
+def with_outlier(width):
+    """The residual stream has one large channel, which no scaling of weights can move."""
+
+    def run(first, second, last, x):
+        y = first(x)
+        return last((y + second(y.tanh())).tanh())
+
+    torch.manual_seed(0)
+    model = Fn(run, *(nn.Linear(width, width) for _ in range(3))).requires_grad_(False)
+    model.layers[0].weight[0] *= 100
+    return model
+
+
+def test_flash_bound_layers_get_int16_for_almost_nothing_and_the_edges_stay_int8():
+    model = with_outlier(256)
+    samples, unseen = (samples_for((1, 256), count=24, seed=seed) for seed in (1, 2))
+    narrow, auto = (
+        ethosc.compile(model, samples, precision=x, weight_loss=0) for x in ("int8", "auto")
+    )
+    assert narrow.report.spending is None
+    assert auto.report.spending.int8_cycles == narrow.report.cycles
+    assert auto.report.cycles <= 1.03 * narrow.report.cycles
+    assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 10
+    assert edge_types(auto) == ["int8", "int8"]
+
+
+def test_a_poor_output_is_mended_within_15_percent_though_int8_had_coarser_weights():
+    model = with_outlier(256)
+    samples, unseen = (samples_for((1, 256), count=24, seed=seed) for seed in (1, 2))
+    narrow, auto = (ethosc.compile(model, samples, precision=x) for x in ("int8", "auto"))
+    assert narrow.report.weight_trade
+    assert auto.report.cycles <= 1.15 * narrow.report.cycles
+    assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 4
+
+
+def test_a_compute_bound_model_that_is_not_poor_stays_within_3_percent():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3))
+    samples = samples_for((1, 8, 24, 24), count=8)
+    narrow, auto = (ethosc.compile(model, samples, precision=x).report for x in ("int8", "auto"))
+    assert auto.cycles <= 1.03 * narrow.cycles
+
+
+def test_an_edge_is_widened_only_if_io_was_left_open_and_then_the_summary_says_so():
+    torch.manual_seed(0)
+    model, samples = nn.Linear(256, 64).requires_grad_(False), samples_for((1, 256), count=24)
+    model.bias += 100
+    with pytest.warns(UserWarning, match="--io int8 holds it"):
+        assert edge_types(ethosc.compile(model, samples, io="int8")) == ["int8", "int8"]
+    result = ethosc.compile(model, samples)
+    assert edge_types(result) == ["int8", "int16"]
+    assert "output0 became int16" in result.report.summary()
+
+
+def test_int16_keeps_within_the_sram_budget():
+    model, samples = with_outlier(256), samples_for((1, 256), count=24)
+    narrow = ethosc.compile(model, samples, precision="int8").report
+    budgeted = ethosc.compile(model, samples, sram_budget=narrow.sram_bytes).report
+    assert budgeted.sram_bytes <= narrow.sram_bytes
+
+
+def test_a_module_can_stay_in_float():
+    def run(front, back, x):
+        return back(front(x * 1e3) - x * 1e3)
+
+    torch.manual_seed(0)
+    model, samples = Fn(run, nn.Softplus(), nn.Linear(16, 8)), samples_for((1, 16), count=8)
+    with pytest.warns(UserWarning, match="layers.0.*runs on the CPU"):
+        result = ethosc.compile(model, samples, precision={"layers.0": "float"})
+    assert [x.place.module for x in result.report.fallbacks] == ["layers.0"]
+    assert unseen_sqnr(model, result, samples) > 25
+
+
+def test_min_sqnr_splits_weights_that_are_the_limit():
+    torch.manual_seed(0)
+    model = nn.Linear(64, 32).requires_grad_(False)
+    samples, unseen = (samples_for((1, 64), count=24, seed=seed) for seed in (1, 2))
+    assert unseen_sqnr(model, ethosc.compile(model, samples, precision="int16"), unseen) < 52
+    assert unseen_sqnr(model, ethosc.compile(model, samples, min_sqnr=60), unseen) > 58
+
+
+def test_an_outlying_channel_is_moved_across_a_norm_into_the_weights():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)).requires_grad_(False)
+    model[0].weight[0] = 100
+    model[1].weight[:, 0] /= 100
+    samples, unseen = (samples_for((4, 32), count=16, seed=seed) for seed in (1, 2))
+    # Left alone, the other channels have two or three levels, and the output has about 5 dB.
+    assert unseen_sqnr(model, ethosc.compile(model, samples, precision="int8"), unseen) > 22
+
+
+def test_coarser_weights_stay_sparse_and_so_stay_fast_on_the_u85():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU(), nn.Conv2d(128, 64, 1))
+    groups = model.requires_grad_(False)[0].weight.permute(0, 2, 3, 1).unflatten(3, (-1, 4))
+    groups.scatter_(4, groups.abs().argsort(4)[..., :2], 0)
+    samples = [(torch.randn(1, 128, 1, 1) + x,) for (x,) in samples_for((1, 128, 6, 6), count=12)]
+    fine, coarse = (
+        ethosc.compile(model, samples, U85, precision="int8", weight_loss=x) for x in (0, 6)
+    )
+    assert coarse.report.weight_trade
+    assert coarse.report.cycles < fine.report.cycles
+    (region,) = coarse._artifact.program.regions
+    assert region.tosa.count(0) >= fine.delegates[0].tosa.count(0)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -141,7 +140,10 @@ def validate(
         inputs = as_camera_gives(signature.fed_back(sample.inputs, last)[:given], signature)
         outputs = runner.run(inputs, signature)
         for index, meter in meters.items():
-            reference, actual = as_array(references[index]), np.asarray(outputs[index])
+            reference, actual = (
+                as_array(references[index]),
+                as_array(torch.as_tensor(outputs[index])),
+            )
             if reference.squeeze().shape != actual.squeeze().shape:
                 raise InputError(
                     f"{meter.name} is {actual.shape} in the file, {reference.shape} in the model"

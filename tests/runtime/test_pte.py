@@ -136,11 +136,11 @@ def test_constants_and_state():
     assert [each.tolist() for each in model.run([np.zeros(3)])] == [[1, 2, 3], [7, 8]]
 
 
-def test_other_cpu_operators_are_named():
+def test_unknown_cpu_operators_are_named():
     pte = on_cpu(Function(lambda x: x.sin().cos()), torch.ones(3))
     assert read_program(pte).cpu_operators == ["aten::cos", "aten::sin"]
-    with pytest.raises(InputError, match="'aten::cos', 'aten::sin'"):
-        LoadedModel(pte)
+    with pytest.raises(InputError, match=r"operators: 'mine::cos'$"):
+        LoadedModel(pte.replace(b"aten::cos", b"mine::cos"))
 
 
 @pytest.mark.parametrize("in_segments", [False, True])
@@ -170,7 +170,7 @@ def test_ports_are_traced_through_the_cpu_steps():
     ("change", "message"),
     [
         ({"element_size": 2}, "72 integers of 16 bits"),
-        ({"region": 3}, "not in the scratch region"),
+        ({"region": 4}, "not in the scratch region"),
     ],
 )
 def test_a_delegate_that_the_device_would_bind_wrongly(change, message):

@@ -53,6 +53,12 @@ class InputLayout(StrEnum):
     NHWC = "nhwc"
 
 
+class Wrap(StrEnum):
+    PTE = "pte"
+    TFLITE = "tflite"
+    DRIVER = "driver"
+
+
 def _option(panel: str | None, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, case_sensitive=False, **settings)
 
@@ -130,6 +136,9 @@ def compile(
         list[str] | None,
         _option(_IO, "Give the two one scale. May be repeated.", metavar="INPUT=OUTPUT"),
     ] = None,
+    wrap: Annotated[
+        Wrap | None, _option(_HEADER, "What it holds; driver needs no other runtime.")
+    ] = None,
     section: Annotated[
         str | None, _option(_HEADER, "The linker section of the model's array.", metavar="NAME")
     ] = None,
@@ -145,7 +154,7 @@ def compile(
     as_json: Json = False,
 ) -> None:
     """Compile a PyTorch, .tflite or ONNX model for an Ethos-U NPU."""
-    outputs = Outputs(output, report, keep, section, test_vector)
+    outputs = Outputs(output, report, keep, section, test_vector, wrap and wrap.value)
     model_file = Path(re.sub(r"(?i)(?<=\.py):[^:]*$", "", model))
     outputs.check([path for path in (model_file, calibration, config) if path])
     # These fail at once, where the compiler would first spend seconds on importing torch.

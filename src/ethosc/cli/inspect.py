@@ -12,11 +12,12 @@ from ethosc.report.plain import columns, plain
 from ethosc.report.wording import exact_size
 
 if TYPE_CHECKING:
+    from ethosc.formats.metadata import StateTie
     from ethosc.formats.program import Endpoint, NpuCall, Program
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(help="A .pte, or a fully offloaded .tflite.")],
+    model: Annotated[Path, typer.Argument(help="A .pte, or a .tflite from ethosc or Vela.")],
     commands: Annotated[
         bool, typer.Option("--commands", help="List the NPU's operations.")
     ] = False,
@@ -32,25 +33,38 @@ def _describe(path: Path, program: Program, commands: bool) -> Iterator[str]:
     yield f"{plain(str(path))}: a model for {runtime}"
     for title, endpoints in (("Inputs", program.inputs), ("Outputs", program.outputs)):
         yield f"\n{title}"
-        yield from columns([_endpoint(endpoint) for endpoint in endpoints])
+        yield from columns([_endpoint(endpoint, program) for endpoint in endpoints])
+    if program.metadata and program.metadata.state:
+        yield "\nState"
+        yield from columns([_state(tie, program) for tie in program.metadata.state])
+    rows = [["operators", ", ".join(program.cpu_operators) or "none"]]
     if program.container == ".pte":
-        yield "\nCPU"
-        operators = ", ".join(program.cpu_operators) or "none"
-        planned = exact_size(sum(program.arena_sizes))
-        yield from columns([["operators", operators], ["planned memory", planned]])
+        rows.append(["planned memory", exact_size(sum(program.arena_sizes))])
+    yield "\nCPU"
+    yield from columns(rows)
     calls = program.npu_calls
     for number, call in enumerate(calls, 1):
         yield "\nNPU" + (f", delegate {number} of {len(calls)}" if len(calls) > 1 else "")
         yield from _npu(call, commands)
 
 
-def _endpoint(endpoint: Endpoint) -> list[str]:
+def _state(tie: StateTie, program: Program) -> list[str]:
+    if tie.initial is not None and program.container == ".pte":
+        return [tie.input, f"{exact_size(len(tie.initial))}, which the program keeps"]
+    return [tie.input, f"is to be given {tie.output} of the call before"]
+
+
+def _endpoint(endpoint: Endpoint, program: Program) -> list[str]:
     tensor, port = endpoint.tensor, endpoint.port
     layout = port.layout
     if layout != "contiguous":
         layout += f", stored as {list(port.stored_shape)}"
     levels = ""
-    if port.scale is not None:
+    pixels = program.metadata.pixels if program.metadata else None
+    if pixels and endpoint in program.inputs and program.takes_pixels(endpoint):
+        mean, std = (",".join(f"{value:g}" for value in values) for values in pixels)
+        levels = f"pixels, which the NPU normalizes with mean {mean} and std {std}"
+    elif port.scale is not None:
         levels = f"{port.dtype} with scale {port.scale:.9g}, zero point {port.zero_point}"
     return [port.name, f"{tensor.dtype}{list(tensor.shape)}", layout, levels]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ethosc.errors import InputError
-from ethosc.export.c_header import require_section
+from ethosc.export.c_source import require_section
 from ethosc.export.header import HeaderOptions
 from ethosc.export.writers import WRITERS, suffix_of
 from ethosc.formats.files import write_atomically
@@ -25,13 +25,14 @@ class Outputs:
     keep: Path | None
     section: str | None
     test_vector: bool
+    wrap: str | None = None
 
     def check(self, inputs: Sequence[Path]) -> None:
         """Finds what would otherwise fail only after the compile."""
         for path in self.models:
             suffix_of(path, [suffix for suffix in WRITERS if suffix != ".html"])
-        if (self.section is not None or self.test_vector) and not self._has(".h"):
-            raise InputError("--section and --test-vector are for a header: add -o NAME.h")
+        if (self.wrap or self.section is not None or self.test_vector) and not self._has(".h"):
+            raise InputError("--wrap, --section and --test-vector are for a header: add -o NAME.h")
         require_section(self.section)
         for path in [*self.models, *filter(None, [self.report])]:
             try:
@@ -45,7 +46,7 @@ class Outputs:
 
     def write(self, result: Result) -> dict[Path, int]:
         """Returns each file's size. If any format refuses the model, nothing is written."""
-        wrap = "tflite" if self._has(".tflite") else "pte"
+        wrap = self.wrap or ("tflite" if self._has(".tflite") else "pte")
         contents = {
             path: WRITERS[suffix_of(path)](
                 result._artifact, HeaderOptions(path.stem, wrap, self.section, self.test_vector)

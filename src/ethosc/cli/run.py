@@ -57,6 +57,6 @@ def run(
 
 def _summary(name: str, array: np.ndarray) -> list[str]:
     first = array.ravel()[:_SHOWN].tolist()
-    values = " ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in first)
+    values = " ".join(f"{x:.4g}" if isinstance(x, float | complex) else str(x) for x in first)
     more = " ..." if array.size > _SHOWN else ""
     return [name, f"{array.dtype}{list(array.shape)}", values + more]

@@ -34,6 +34,8 @@ class Delegate:
 class Artifact:
     program: Partition[Delegate] = field(repr=False)
     report: Report
+    sample: Sequence[np.ndarray] = field(repr=False)
+    """Real values for the signature's arguments, from which a header's test vector is made."""
 
     @cached_property
     def pte(self) -> bytes:

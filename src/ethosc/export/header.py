@@ -1,4 +1,4 @@
-"""What goes into a C header."""
+"""From a compiled model to the C header that was asked for."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ethosc.errors import InputError
-from ethosc.export import c_header
-from ethosc.sim import Simulator
+from ethosc.errors import CompileError, InputError
+from ethosc.export import c_header, container_header, driver_header
+from ethosc.formats.metadata import Port
 
 if TYPE_CHECKING:
     from ethosc.export.artifact import Artifact
+
+WRAPS = ("pte", "tflite", "driver")
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,31 @@ class HeaderOptions:
 
 
 def as_header(artifact: Artifact, options: HeaderOptions, container: Callable[[str], bytes]) -> str:
-    if options.wrap not in ("pte", "tflite"):
-        raise InputError(f'a header wraps "pte" or "tflite", not {options.wrap!r}')
-    delegate = artifact.only_delegate("header")
-    inputs = delegate.test_inputs if options.test_vector else None
-    return c_header.write(
-        container(f".{options.wrap}"),
-        delegate.payload,
-        delegate.metadata,
-        name=options.name,
-        section=options.section,
-        test_inputs=inputs,
-        test_outputs=None if inputs is None else Simulator(delegate.payload).run(inputs),
+    if options.wrap not in WRAPS:
+        raise InputError(f'a header wraps "pte", "tflite" or "driver", not {options.wrap!r}')
+    if options.wrap == "driver":
+        header = _for_driver(artifact, options)
+    elif not artifact.program.regions:
+        raise CompileError("a header describes the NPU's part of a model, and this one has none")
+    else:
+        signature = artifact.program.signature
+        header = container_header.describe(
+            container(f".{options.wrap}"),
+            [spec.name for spec in signature.arguments],
+            [spec.name for spec in signature.results],
+            artifact.sample if options.test_vector else None,
+        )
+    return c_header.write(header, options.name, options.section)
+
+
+def _for_driver(artifact: Artifact, options: HeaderOptions) -> c_header.Header:
+    delegate, signature = artifact.only_delegate("driver header"), artifact.program.signature
+    # These types are for the inputs that the command stream does not read.
+    arguments = [
+        Port(spec.name, spec.shape, spec.integer.name if spec.integer else "int8", spec.order)
+        for spec in signature.arguments
+    ]
+    tests = delegate.test_inputs if options.test_vector else None
+    return driver_header.describe(
+        delegate.payload, delegate.metadata, arguments, signature.images, options.name, tests
     )

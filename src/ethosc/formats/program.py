@@ -46,8 +46,8 @@ class PlannedTensor:
         return tuple(self.shape[axis] for axis in self.dim_order)
 
 
-EValue = PlannedTensor | bool | int | float | tuple[int, ...] | None
-"""A tuple holds the indices of other values. None also stands for kinds that nothing here uses."""
+EValue = PlannedTensor | bool | int | float | str | tuple[int, ...] | list[float] | None
+"""A tuple holds the indices of other values, with -1 for None. A list holds its own."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class CpuCall:
     operator: str
     arguments: tuple[int, ...]
     """Indices of values. The result comes last."""
+    overload: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,22 @@ class NpuCall:
     """Indices of values: the inputs, then the outputs."""
 
 
-Instruction = CpuCall | NpuCall
+@dataclass(frozen=True)
+class Move:
+    """From here on, the second value stands for the first."""
+
+    arguments: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Jump:
+    """To the step at `destination`, if its one argument is false."""
+
+    arguments: tuple[int]
+    destination: int
+
+
+Instruction = CpuCall | NpuCall | Move | Jump
 
 
 @dataclass(frozen=True)
@@ -107,3 +123,17 @@ class Program:
     @property
     def cpu_operators(self) -> list[str]:
         return sorted({step.operator for step in self.steps if isinstance(step, CpuCall)})
+
+    @property
+    def metadata(self) -> Metadata | None:
+        """What is said of the whole model is the same in each delegate's record."""
+        return next((call.metadata for call in self.npu_calls if call.metadata), None)
+
+    def takes_pixels(self, given: Endpoint) -> bool:
+        """Whether an input is a camera's bytes, which the model normalizes."""
+        metadata, tensor = self.metadata, given.tensor
+        is_image = tensor.dtype == np.uint8 and len(tensor.shape) == 4
+        if not (metadata and metadata.pixels and is_image):
+            return False
+        # A .tflite lacks unused inputs, so its positions are not the model's.
+        return self.container == ".tflite" or self.inputs.index(given) in metadata.images

@@ -63,19 +63,30 @@ class Tracer:
                 if (met := self._meeting(step, followed, forward)) is not None:
                     port = self._described(port, step, met)
                     break
-            elif step.arguments:
+            elif not isinstance(step, CpuCall):
+                # Past a branch, the order of the steps no longer says what is live.
+                break
+            elif step.arguments and step.operator in _CARRIERS:
                 near, far = step.arguments[0], step.arguments[-1]
                 if not forward:
                     near, far = far, near
                 if self._identity(near) == followed:
-                    if step.operator not in _CARRIERS:
-                        break
                     port = self._carried(port, step, far, forward)
                     followed = self._identity(far)
+                    continue
+            # Planned memory is reused, so beyond this step the same bytes are another tensor.
+            if followed in map(self._identity, self._results(step)):
+                break
         return Endpoint(value, tensor, port)
 
+    def _results(self, step: Instruction) -> tuple[int, ...]:
+        if isinstance(step, NpuCall):
+            return step.arguments[len(step.payload.inputs) :]
+        several = self.values[step.arguments[-1]] if step.arguments else None
+        return several if isinstance(several, tuple) else step.arguments[-1:]
+
     def _count(self, step: Instruction) -> None:
-        self._traced += 1 + len(step.arguments)
+        self._traced += 1 + len(step.arguments) + len(self._results(step))
         if self._traced > _MAX_TRACED:
             raise InputError("the program has too many inputs, outputs and steps")
 
@@ -105,7 +116,7 @@ class Tracer:
         if position >= len(ports):
             return port
         own = ports[position]
-        if port.scale is not None:
+        if port.scale is not None or port.dtype == "bool":
             return replace(port, name=own.name)
         return replace(own, shape=port.shape, dim_order=port.dim_order)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+import ml_dtypes
 import numpy as np
 
 from ethosc.errors import InputError
@@ -12,26 +13,42 @@ from ethosc.formats import blob
 from ethosc.formats.flatbuffer import Flatbuffer, Table
 from ethosc.formats.metadata import KEY, Metadata
 from ethosc.formats.payload import Payload
-from ethosc.formats.program import CpuCall, EValue, Instruction, NpuCall, PlannedTensor, Program
+from ethosc.formats.program import (
+    CpuCall,
+    EValue,
+    Instruction,
+    Jump,
+    Move,
+    NpuCall,
+    PlannedTensor,
+    Program,
+)
 from ethosc.formats.pte_endpoints import Tracer
 
 IDENTIFIER = b"ET12"
 
-_DTYPES = {
-    0: "uint8",
-    1: "int8",
-    2: "int16",
-    3: "int32",
-    4: "int64",
-    5: "float16",
-    6: "float32",
-    7: "float64",
-    11: "bool",
-    27: "uint16",
+DTYPES: dict[int, np.dtype] = {
+    0: np.dtype("uint8"),
+    1: np.dtype("int8"),
+    2: np.dtype("int16"),
+    3: np.dtype("int32"),
+    4: np.dtype("int64"),
+    5: np.dtype("float16"),
+    6: np.dtype("float32"),
+    7: np.dtype("float64"),
+    9: np.dtype("complex64"),
+    10: np.dtype("complex128"),
+    11: np.dtype("bool"),
+    15: np.dtype(ml_dtypes.bfloat16),
+    27: np.dtype("uint16"),
+    28: np.dtype("uint32"),
+    29: np.dtype("uint64"),
 }
 _NUMBER_CODES = {2: "q", 3: "?", 4: "d"}
-_TENSOR, _INT_LIST = 5, 7
-_KERNEL_CALL, _DELEGATE_CALL, _FREE_CALL = 1, 2, 5
+_TENSOR, _STRING = 5, 6
+_INDEX_LIST_CODES = {7: "q", 10: "i", 11: "i"}  # of integers, tensors and optional tensors
+_NUMBER_LIST_CODES = {8: "d", 9: "?"}
+_KERNEL_CALL, _DELEGATE_CALL, _MOVE_CALL, _JUMP_CALL, _FREE_CALL = range(1, 6)
 
 
 def read(data: bytes) -> Program:
@@ -39,6 +56,20 @@ def read(data: bytes) -> Program:
     if data[4:8] != IDENTIFIER:
         raise InputError("this is not an ExecuTorch .pte file")
     return _Reader(data).program()
+
+
+def _with_numbers_as_tensors(
+    values: tuple[EValue, ...], outputs: tuple[int, ...]
+) -> tuple[tuple[EValue, ...], tuple[int, ...]]:
+    """A method may return a number, which becomes a constant, or None, which becomes empty."""
+    extended, indices = list(values), list(outputs)
+    for position, index in enumerate(outputs):
+        if (value := values[index]) is None or isinstance(value, int | float):
+            array = np.zeros(0, np.float32) if value is None else np.array(value)
+            order, data = tuple(range(array.ndim)), memoryview(array.tobytes())
+            indices[position] = len(extended)
+            extended.append(PlannedTensor(array.dtype, array.shape, order, data=data))
+    return tuple(extended), tuple(indices)
 
 
 class _Reader:
@@ -61,10 +92,11 @@ class _Reader:
         values = tuple(map(self._value, plan.tables(2)))
         steps = self._steps(plan)
         inputs, outputs = plan.numbers(3, "i"), plan.numbers(4, "i")
-        lists = [value for value in values if isinstance(value, tuple)]
+        lists = [set(value) - {-1} for value in values if isinstance(value, tuple)]
         for indices in (inputs, outputs, *lists, *(step.arguments for step in steps)):
             for index in indices:
                 self._file.pick(values, index, "value")
+        values, outputs = _with_numbers_as_tensors(values, outputs)
         tracer = Tracer(values, steps, self._constant_methods(plans))
         return Program(
             container=".pte",
@@ -100,20 +132,22 @@ class _Reader:
         kind = value.number(0, "B")
         if kind in _NUMBER_CODES:
             return value.required(1).number(0, _NUMBER_CODES[kind])
-        if kind == _INT_LIST:
-            return value.required(1).numbers(0, "q")
+        if kind in _INDEX_LIST_CODES:
+            return value.required(1).numbers(0, _INDEX_LIST_CODES[kind])
+        if kind in _NUMBER_LIST_CODES:
+            return list(value.required(1).numbers(0, _NUMBER_LIST_CODES[kind]))
+        if kind == _STRING:
+            return value.required(1).text(0)
         return self._tensor(value.required(1)) if kind == _TENSOR else None
 
     def _tensor(self, table: Table) -> PlannedTensor:
-        if (dtype := _DTYPES.get(code := table.number(0, "b"))) is None:
+        if (dtype := DTYPES.get(code := table.number(0, "b"))) is None:
             raise InputError(f"the file has a tensor of ExecuTorch's scalar type {code}")
         location = None
         if allocation := table.table(6):
             offset = allocation.number(1, "I") | allocation.number(2, "I") << 32
             location = (allocation.number(0, "I"), offset)
-        tensor = PlannedTensor(
-            np.dtype(dtype), table.numbers(2, "i"), table.numbers(3, "B"), location
-        )
+        tensor = PlannedTensor(dtype, table.numbers(2, "i"), table.numbers(3, "B"), location)
         extra = table.table(9)
         if extra and extra.number(2, "b"):
             raise InputError(f"the file keeps the tensor {extra.text(1)!r} in a separate file")
@@ -130,24 +164,32 @@ class _Reader:
         return dataclasses.replace(tensor, data=self._file.view(start, tensor.nbytes))
 
     def _steps(self, plan: Table) -> tuple[Instruction, ...]:
-        operators = [operator.text(0) for operator in plan.tables(6)]
+        operators = [(operator.text(0), operator.text(1)) for operator in plan.tables(6)]
         delegates = [self._delegate(delegate) for delegate in plan.tables(7)]
         steps: list[Instruction] = []
-        for instruction in (each for chain in plan.tables(5) for each in chain.tables(2)):
-            kind = instruction.number(0, "B")
-            if kind in (_KERNEL_CALL, _DELEGATE_CALL):
-                call = instruction.required(1)
-                index, arguments = call.number(0, "i"), call.numbers(1, "i")
+        for chain in plan.tables(5):
+            start = len(steps)
+            for instruction in chain.tables(2):
+                kind, call = instruction.number(0, "B"), instruction.required(1)
+                first = call.number(0, "i")
                 if kind == _KERNEL_CALL:
-                    steps.append(CpuCall(self._file.pick(operators, index, "operator"), arguments))
+                    operator, overload = self._file.pick(operators, first, "operator")
+                    steps.append(CpuCall(operator, call.numbers(1, "i"), overload))
+                elif kind == _DELEGATE_CALL:
+                    delegate = self._file.pick(delegates, first, "delegate")
+                    steps.append(dataclasses.replace(delegate, arguments=call.numbers(1, "i")))
+                elif kind == _JUMP_CALL:
+                    steps.append(Jump((first,), start + call.number(1, "I")))
+                elif kind in (_MOVE_CALL, _FREE_CALL):
+                    # Freeing changes nothing here, but it has a place that jumps count.
+                    steps.append(
+                        Move((first, call.number(1, "i") if kind == _MOVE_CALL else first))
+                    )
                 else:
-                    delegate = self._file.pick(delegates, index, "delegate")
-                    steps.append(dataclasses.replace(delegate, arguments=arguments))
-            elif kind != _FREE_CALL:
-                steps.append(CpuCall("control flow", ()))
+                    raise self._file.damaged(f"it has an instruction of kind {kind}")
         return tuple(steps)
 
-    def _delegate(self, table: Table) -> Instruction:
+    def _delegate(self, table: Table) -> CpuCall | NpuCall:
         if (backend := table.text(0)) != blob.BACKEND_ID:
             return CpuCall(f"delegate {backend}", ())
         reference = table.required(1)

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 @dataclass(frozen=True)

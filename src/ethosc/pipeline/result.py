@@ -31,7 +31,7 @@ class Result:
     def header(
         self, name: str, *, wrap: str = "pte", section: str | None = None, test_vector: bool = False
     ) -> str:
-        """C source that holds the "pte" or the "tflite", with what firmware must know about it."""
+        """C source that holds the "pte" or the "tflite", or that runs on the "driver" alone."""
         return writers.as_header(self._artifact, HeaderOptions(name, wrap, section, test_vector))
 
     def save(

@@ -19,7 +19,7 @@ from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.importers import Source
 from ethosc.pipeline import diagnostics, reporting
-from ethosc.pipeline.evaluator import Examples, IntegerEvaluator
+from ethosc.pipeline.evaluator import Examples, IntegerEvaluator, as_array
 from ethosc.pipeline.findings import findings
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.packaging import package
@@ -48,6 +48,9 @@ class Build:
 
 @torch.no_grad()
 def build(source: Source, samples: Iterable[Inputs], options: Options, notes: list[str]) -> Build:
+    # Pixels come with their levels stated, which must not make a float model pass for quantized.
+    calibrate = options.quant.calibrates(source.model)
+    options = replace(options, quant=replace(options.quant, calibrate=calibrate))
     with Vela(options.target) as vela, Spool() as spool:
         model, signature = adapt(source, options)
         originals = draw_samples(source, signature, samples, spool, options)
@@ -66,7 +69,8 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
         found = findings(quantized, data, judged, evaluator, options.quant)
     program = package(plan, options.target, test_inputs)
     report = reporting.report(plan, program.regions, options, found, notes)
-    return Build(Artifact(program, report), quantized.candidate, plan)
+    sample = [as_array(x).copy() for x in data.probes[0][: len(signature.arguments)]]
+    return Build(Artifact(program, report, sample), quantized.candidate, plan)
 
 
 def adapt(source: Source, options: Options) -> tuple[Model, Signature]:

@@ -28,11 +28,11 @@ class QuantConfig:
     """None leaves a module in float."""
     min_sqnr: float | None = None
     weight_loss: float | None = None
-    calibrate: bool = True
-    """Without it, only what the model has already quantized goes to the NPU."""
+    calibrate: bool | None = None
+    """If false, only what the model has already quantized goes to the NPU. None asks the model."""
 
     def calibrates(self, model: Model) -> bool:
-        return self.calibrate and not model.is_quantized
+        return not model.is_quantized if self.calibrate is None else self.calibrate
 
     def require_applies(self, model: Model) -> None:
         if missing := unmatched(self.by_module, model.calls):

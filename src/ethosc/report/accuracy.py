@@ -71,6 +71,8 @@ class Meter:
     def add(
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None = None
     ) -> None:
+        if reference.dtype.kind == "c":
+            reference, actual = (np.stack([x.real, x.imag], -1) for x in (reference, actual))
         self._is_real = reference.dtype.kind == "f"
         want, have = (
             reference.astype(np.float64),

@@ -19,25 +19,31 @@ def as_array(given: ArrayLike, endpoint: Endpoint) -> np.ndarray:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from error
-    if array.dtype.kind not in "fiub":
+    array = widened(array)
+    if array.dtype.kind not in ("fiubc" if endpoint.tensor.dtype.kind == "c" else "fiub"):
         raise InputError(f"input {name!r} holds {array.dtype}, not real numbers")
     if _without_leading_ones(array.shape) != _without_leading_ones(shape):
         message = f"input {name!r} must have shape {list(shape)}, not {list(array.shape)}"
         if sorted(array.shape) == sorted(shape):
             message += "; give it in the model's own axis order, whatever its layout in memory"
         raise InputError(message)
-    if array.dtype.kind == "f" and np.isnan(array).any():
+    if array.dtype.kind in "fc" and np.isnan(array).any():
         raise InputError(f"input {name!r} holds NaN")
     return array.reshape(shape)
 
 
+def widened(array: np.ndarray) -> np.ndarray:
+    """NumPy cannot save or print a bfloat16, and a float32 holds every one."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
 def convert(array: np.ndarray, endpoint: Endpoint) -> np.ndarray:
     """Values that the endpoint's tensor can hold: floats are real values, integers are levels."""
-    port, wanted = endpoint.port, endpoint.tensor.dtype
+    port, is_real = endpoint.port, endpoint.tensor.dtype.kind not in "iub"
     if port.scale is None:
-        return array if wanted.kind == "f" else _exactly(array, endpoint)
-    if array.dtype.kind == "f":
-        if wanted.kind == "f":
+        return array if is_real else _exactly(array, endpoint)
+    if array.dtype.kind in "fc":
+        if is_real:
             return array
         limits = np.iinfo(port.dtype)
         return quantize(array, port.scale, port.zero_point, limits.min, limits.max)
@@ -47,7 +53,7 @@ def convert(array: np.ndarray, endpoint: Endpoint) -> np.ndarray:
             f"give real values as floats, or quantized ones as {port.dtype}"
         )
     # The program's own quantizing turns these floats back into the same levels.
-    return dequantize(array, port.scale, port.zero_point) if wanted.kind == "f" else array
+    return dequantize(array, port.scale, port.zero_point) if is_real else array
 
 
 def _exactly(array: np.ndarray, endpoint: Endpoint) -> np.ndarray:

@@ -11,21 +11,15 @@ from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload
 from ethosc.sim import Simulator
 
 
-class Delegate:
-    """A simulator bound to the memory of its arguments, which is given in stored order."""
-
-    def __init__(self, simulator: Simulator, arguments: Sequence[np.ndarray]) -> None:
-        _check_binding(simulator.payload, arguments)
-        count = len(simulator.payload.inputs)
-        self._simulator = simulator
-        self._inputs, self._outputs = arguments[:count], arguments[count:]
-
-    def __call__(self) -> None:
-        for target, result in zip(self._outputs, self._simulator.run(self._inputs), strict=True):
-            target.reshape(-1).view(np.uint8)[:] = result.reshape(-1).view(np.uint8)
+def invoke(simulator: Simulator, arguments: Sequence[np.ndarray]) -> None:
+    """On the memory of the inputs and then the outputs, which is given in stored order."""
+    check_binding(simulator.payload, arguments)
+    count = len(simulator.payload.inputs)
+    for target, result in zip(arguments[count:], simulator.run(arguments[:count]), strict=True):
+        target.reshape(-1).view(np.uint8)[:] = result.reshape(-1).view(np.uint8)
 
 
-def _check_binding(payload: Payload, arguments: Sequence[np.ndarray]) -> None:
+def check_binding(payload: Payload, arguments: Sequence[np.ndarray]) -> None:
     """Refuse what a device would refuse, and also what it would silently get wrong."""
     slots = (*payload.inputs, *payload.outputs)
     if len(arguments) != len(slots):

@@ -1,4 +1,4 @@
-"""The CPU operators that surround a delegate: quantizing, casts and views.
+"""The CPU operators that surround a delegate, so that most files run without importing torch.
 
 A kernel takes the operator's arguments, with tensors as arrays in PyTorch's shape. It returns the
 result, which the caller converts to the type and memory order of the last argument.
@@ -34,8 +34,8 @@ def _dequantize(*arguments: Any) -> np.ndarray:
     return dequantize(*arguments[:3])
 
 
-def _cast(x: np.ndarray, *_: Any) -> np.ndarray:
-    return x
+def _cast(x: np.ndarray, *rest: Any) -> np.ndarray:
+    return x.real if x.dtype.kind == "c" and rest[-1].dtype.kind not in "cb" else x
 
 
 def _view(x: np.ndarray, *rest: Any) -> np.ndarray:
@@ -51,7 +51,13 @@ def _copy_in_place(target: np.ndarray, source: np.ndarray, *_: Any) -> np.ndarra
     return target
 
 
-KERNELS: dict[str, Callable[..., np.ndarray]] = {
+def find(operator: str, overload: str) -> Callable[..., np.ndarray] | None:
+    """Other overloads mean something else: `view_copy.dtype_out` reinterprets bits."""
+    is_usual = overload in ("", "default", "out", "dim_out", "dims_out")
+    return _KERNELS.get(operator) if is_usual else None
+
+
+_KERNELS: dict[str, Callable[..., np.ndarray]] = {
     **dict.fromkeys(operators.QUANTIZE, _quantize),
     **dict.fromkeys(operators.DEQUANTIZE, _dequantize),
     **dict.fromkeys(operators.CASTS, _cast),

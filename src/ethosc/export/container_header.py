@@ -1,0 +1,88 @@
+"""A header that wraps a .pte or a .tflite. It describes the file as that reads back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ethosc.export.c_header import Buffer, Header, StateBuffer, initial_state
+from ethosc.export.c_source import aligned
+from ethosc.formats.metadata import Metadata
+from ethosc.formats.program import Endpoint, Program
+from ethosc.runtime import LoadedModel, read_program
+
+# TFLite Micro's own records measure under 512 bytes, and 80 more for each input and output.
+_INTERPRETER_BYTES, _BYTES_PER_TENSOR = 4096, 128
+# ExecuTorch aligns the scratch, and borrows the same allocator to look its kernels up.
+_ALLOCATOR_BYTES = 16 + 1024
+
+
+def describe(
+    file: bytes,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    sample: Sequence[np.ndarray] | None,
+) -> Header:
+    """The names and the sample are the model's. With a sample, the header has a test vector."""
+    program = read_program(file)
+    calls = program.npu_calls
+    metadata = next(call.metadata for call in calls if call.metadata)
+    scratch = max(call.payload.scratch_size for call in calls)
+    fast = max(call.metadata.fast_scratch_size for call in calls if call.metadata)
+    sizes = {"SCRATCH_SIZE": scratch, "FAST_SCRATCH_SIZE": fast}
+    inputs = [_buffer(end, program.takes_pixels(end)) for end in program.inputs]
+    outputs = [_buffer(end, False) for end in program.outputs]
+    if sample is not None:
+        given, made = _test_vector(file, input_names, sample)
+        inputs = [replace(x, test=test) for x, test in zip(inputs, given, strict=True)]
+        outputs = [replace(x, test=test) for x, test in zip(outputs, made, strict=True)]
+    if program.container == ".pte":
+        runtime = "ExecuTorch"
+        sizes["ARENA_SIZE"] = aligned(scratch + _ALLOCATOR_BYTES)
+        sizes["PLANNED_SIZE"] = sum(program.arena_sizes)
+        inputs, outputs = _named(inputs, input_names), _named(outputs, output_names)
+    else:
+        runtime = "TFLite Micro"
+        records = _INTERPRETER_BYTES + _BYTES_PER_TENSOR * (len(inputs) + len(outputs))
+        sizes["ARENA_SIZE"] = aligned(max(scratch, fast) + records)
+    states = _states(program, metadata, inputs, outputs)
+    return Header(runtime, file, metadata, sizes, inputs, outputs, states)
+
+
+def _buffer(endpoint: Endpoint, is_image: bool) -> Buffer:
+    return Buffer(endpoint.port, endpoint.tensor.dtype, is_image)
+
+
+def _named(buffers: Sequence[Buffer], names: Sequence[str]) -> list[Buffer]:
+    """A .pte itself knows the names of only those that meet the NPU."""
+    pairs = zip(buffers, names, strict=True)
+    return [replace(buffer, port=replace(buffer.port, name=name)) for buffer, name in pairs]
+
+
+def _test_vector(
+    file: bytes, names: Sequence[str], sample: Sequence[np.ndarray]
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    loaded = LoadedModel(file)
+    if loaded.program.container == ".tflite":
+        # It lacks the inputs that the model never reads.
+        sample = [sample[names.index(endpoint.port.name)] for endpoint in loaded.inputs]
+    return loaded.record(sample)
+
+
+def _states(
+    program: Program, metadata: Metadata, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> list[StateBuffer]:
+    given, made = ([buffer.port.name for buffer in side] for side in (inputs, outputs))
+    states = []
+    for tie in metadata.state:
+        if tie.initial is not None and program.container == ".pte":
+            states.append(StateBuffer(tie.input, tie.initial, {"INPUT": -1, "OUTPUT": -1}))
+        elif tie.input in given and tie.output in made:
+            at = {"INPUT": given.index(tie.input), "OUTPUT": made.index(tie.output)}
+            buffer = inputs[at["INPUT"]]
+            is_real = buffer.dtype.kind not in "iu"
+            initial = bytes(buffer.nbytes) if is_real else initial_state(buffer.port, tie.initial)
+            states.append(StateBuffer(tie.input, initial, at))
+    return states

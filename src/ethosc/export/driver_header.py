@@ -1,0 +1,206 @@
+"""A header that runs the model with Arm's driver alone.
+
+The arena holds the scratch, then any fast scratch, then what must outlive a call. Vela reuses an
+input's bytes as soon as it has read them, so state cannot stay in the scratch.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ethosc.export.c_header import Buffer, Header, StateBuffer, initial_state
+from ethosc.export.c_source import aligned, identifier
+from ethosc.formats.metadata import Metadata, Port
+from ethosc.formats.payload import Payload, Slot
+from ethosc.sim import Simulator
+
+
+@dataclass(frozen=True)
+class _Feedback:
+    """Where the command stream reads a state and where it writes the next value."""
+
+    read: int | None
+    written: int
+    checksum: int
+    """Of that value, on the test vector."""
+
+
+def describe(
+    payload: Payload,
+    metadata: Metadata,
+    arguments: Sequence[Port],
+    images: Sequence[int],
+    name: str,
+    test_inputs: Sequence[np.ndarray] | None,
+) -> Header:
+    """`arguments` are the model's inputs, read or not, and `test_inputs` the command stream's."""
+    metadata.require_describes(payload)
+    test_outputs = None if test_inputs is None else Simulator(payload).run(test_inputs)
+    read = _buffers(metadata.inputs, payload.inputs, test_inputs)
+    written = _buffers(metadata.outputs, payload.outputs, test_outputs)
+    end = aligned(payload.scratch_size) + aligned(metadata.fast_scratch_size)
+
+    states, loops, kept = [], [], {}
+    for tie in metadata.state:
+        made, given = written[tie.output], read.get(tie.input)
+        initial = initial_state(made.port, tie.initial)
+        states.append(StateBuffer(tie.input, initial, {"OFFSET": end}))
+        checksum = 0 if made.test is None else zlib.crc32(made.test.tobytes())
+        loops.append(_Feedback(given.offset if given else None, made.offset or 0, checksum))
+        kept[tie.input] = end
+        end += aligned(len(initial))
+
+    inputs = []
+    for position, port in enumerate(arguments):
+        buffer = read.get(port.name) or _unread(port, test_inputs is not None)
+        offset = kept.get(port.name, buffer.offset)
+        if offset is None:
+            offset, end = end, end + aligned(buffer.nbytes)
+        inputs.append(replace(buffer, offset=offset, is_image=position in images))
+    own = {tie.output for tie in metadata.state if tie.initial is not None}
+    outputs = [buffer for output, buffer in written.items() if output not in own]
+
+    commands = payload.commands.ljust(aligned(len(payload.commands)), b"\0")
+    # Even with no weights, their address must be that of an aligned byte of the array.
+    weights = payload.weights.ljust(aligned(len(payload.weights) + 1), b"\0")
+    sizes = {
+        "COMMANDS_SIZE": len(payload.commands),
+        "WEIGHTS_OFFSET": len(commands),
+        "WEIGHTS_SIZE": len(payload.weights),
+        "SCRATCH_SIZE": payload.scratch_size,
+        "FAST_SCRATCH_SIZE": metadata.fast_scratch_size,
+        "ARENA_SIZE": end,
+    }
+    code = _Code(identifier(name), states, loops)
+    functions = [*code.reset(), *code.run(sizes)]
+    if test_inputs is not None:
+        functions += code.self_test(len(inputs), len(outputs))
+    includes = ("<stddef.h>", "<stdint.h>", "<string.h>", '"ethosu_driver.h"')
+    data = commands + weights
+    return Header(
+        "Arm's driver", data, metadata, sizes, inputs, outputs, states, includes, functions
+    )
+
+
+def _buffers(
+    ports: Sequence[Port], slots: Sequence[Slot], tests: Sequence[np.ndarray] | None
+) -> dict[str, Buffer]:
+    buffers = {}
+    for index, (port, slot) in enumerate(zip(ports, slots, strict=True)):
+        test = None if tests is None else tests[index].astype(port.dtype)
+        buffers[port.name] = Buffer(port, np.dtype(port.dtype), test=test, offset=slot.offset)
+    return buffers
+
+
+def _unread(port: Port, tested: bool) -> Buffer:
+    """It keeps its number and gets room, so that firmware may treat all inputs alike."""
+    test = np.zeros(port.shape, port.dtype) if tested else None
+    return Buffer(port, np.dtype(port.dtype), test=test)
+
+
+class _Code:
+    """The functions, line by line."""
+
+    def __init__(
+        self, symbol: str, states: Sequence[StateBuffer], loops: Sequence[_Feedback]
+    ) -> None:
+        self._symbol, self._macro = symbol, symbol.upper()
+        self._states, self._loops = states, loops
+
+    def reset(self) -> Iterator[str]:
+        if not self._states:
+            return
+        yield "/* Gives the state its first value. Call this before the first run. */"
+        yield from self._opening("reset", "void *arena")
+        for index, state in enumerate(self._states):
+            at, size = self._place("STATE", index)
+            if state.fill is None:
+                yield f"    memcpy({at}, {self._symbol}_state{index}_initial, {size});"
+            else:
+                yield f"    memset({at}, {self._macro}_STATE{index}_FILL, {size});"
+        yield from ("    return 0;", "}", "")
+
+    def run(self, sizes: Mapping[str, int]) -> Iterator[str]:
+        data, macro = f"{self._symbol}_data", self._macro
+        scratch = aligned(sizes["SCRATCH_SIZE"])
+        regions = {f"{data} + {macro}_WEIGHTS_OFFSET": f"{macro}_WEIGHTS_SIZE", "base": scratch}
+        # A driver with fast memory refuses a third region that is larger, even an unused one.
+        # One without uses the address given here, so that must be memory of its own.
+        if sizes["FAST_SCRATCH_SIZE"]:
+            regions[f"base + {scratch}"] = f"{macro}_FAST_SCRATCH_SIZE"
+        addresses = ", ".join(f"(uintptr_t)({address})" for address in regions)
+        yield "/* One inference. Write every input first; an output may share an input's bytes."
+        yield " * Returns 0, or the driver's error, after which the state is as it was. */"
+        yield from self._opening("run", "struct ethosu_driver *driver, void *arena")
+        yield f"    uint64_t addresses[] = {{{addresses}}};"
+        yield f"    const size_t sizes[] = {{{', '.join(map(str, regions.values()))}}};"
+        yield "    int status;"
+        for index, loop in enumerate(self._loops):
+            if loop.read is not None:
+                at, size = self._place("STATE", index)
+                yield f"    memcpy(base + {loop.read}, {at}, {size});"
+        call = f"driver, {data}, {macro}_COMMANDS_SIZE, addresses, sizes, {len(regions)}"
+        yield f"    status = ethosu_invoke({call});"
+        yield "    if (status != 0) return status;"
+        for index, loop in enumerate(self._loops):
+            at, size = self._place("STATE", index)
+            yield f"    memcpy({at}, base + {loop.written}, {size});"
+        yield from ("    return 0;", "}", "")
+
+    def self_test(self, inputs: int, outputs: int) -> Iterator[str]:
+        symbol = self._symbol
+        if self._states:
+            yield from _CRC32.format(symbol=symbol).split("\n")
+        yield "/* Runs the test vector. Returns 0 if every byte is the simulator's, 1 if one"
+        yield " * differs, or the driver's error. Any state is left reset. */"
+        yield from self._opening("self_test", "struct ethosu_driver *driver, void *arena")
+        yield "    int status, differs = 0;"
+        yield "    size_t i;"
+        yield "    /* What an earlier run left must not pass for a result. */"
+        yield f"    memset(base, 0xA5, {self._macro}_SCRATCH_SIZE);"
+        for index in range(outputs):
+            at, size = self._place("OUTPUT", index)
+            wanted = f"((const uint8_t *){symbol}_test_output{index})[i]"
+            yield f"    for (i = 0; i < {size}; i++) ({at})[i] = (uint8_t)~{wanted};"
+        if not outputs:
+            yield "    (void)i;"
+        reset = [f"    {symbol}_reset(arena);"] if self._states else []
+        yield from reset
+        for index in range(inputs):
+            at, size = self._place("INPUT", index)
+            yield f"    memcpy({at}, {symbol}_test_input{index}, {size});"
+        yield f"    status = {symbol}_run(driver, arena);"
+        for index in range(outputs):
+            at, size = self._place("OUTPUT", index)
+            yield f"    differs |= memcmp({at}, {symbol}_test_output{index}, {size}) != 0;"
+        for index, loop in enumerate(self._loops):
+            at, size = self._place("STATE", index)
+            yield f"    differs |= {symbol}_crc32({at}, {size}) != {loop.checksum:#010x}u;"
+        yield from reset
+        yield from ("    return status != 0 ? status : differs;", "}", "")
+
+    def _opening(self, function: str, parameters: str) -> Iterator[str]:
+        yield f"static inline int {self._symbol}_{function}({parameters}) {{"
+        yield "    uint8_t *const base = (uint8_t *)arena;"
+
+    def _place(self, kind: str, index: int) -> tuple[str, str]:
+        """A buffer's address and its size."""
+        prefix = f"{self._macro}_{kind}{index}"
+        return f"base + {prefix}_OFFSET", f"{prefix}_BYTES"
+
+
+_CRC32 = """\
+/* State can be as large as the weights, so the test vector holds only its checksum. */
+static inline uint32_t {symbol}_crc32(const uint8_t *bytes, size_t count) {{
+    uint32_t crc = 0xFFFFFFFFu;
+    while (count--) {{
+        crc ^= *bytes++;
+        for (int bit = 0; bit < 8; bit++) crc = (crc >> 1) ^ (crc & 1u ? 0xEDB88320u : 0u);
+    }}
+    return ~crc;
+}}
+"""

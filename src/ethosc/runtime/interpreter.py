@@ -1,0 +1,165 @@
+"""A program's memory laid out as on the device, and its steps run in order."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ethosc.errors import InputError, SimulationError
+from ethosc.formats.program import CpuCall, Instruction, Jump, Move, NpuCall, PlannedTensor, Program
+from ethosc.messages import summary
+from ethosc.runtime import delegate, kernels
+from ethosc.sim import Simulator
+
+Kernel = Callable[[Sequence[Any]], Any]
+"""Takes a call's arguments, with tensors as views of their memory, and writes its results."""
+
+MAX_TENSOR_MEMORY = 512 << 20
+MAX_REPEATED_STEPS = 100_000
+_KERNEL_ERRORS = TypeError, ValueError, AttributeError, LookupError, OverflowError, RuntimeError
+
+# What ExecuTorch makes the loops of `map` and `scan` from.
+_COUNTERS: dict[str, Callable[[Any, Any], Any]] = {
+    "aten::sym_size": lambda tensor, axis: tensor.shape[axis],
+    "executorch_prim::add": lambda x, y: int(x) + int(y),
+    "executorch_prim::sub": lambda x, y: int(x) - int(y),
+    "executorch_prim::eq": lambda x, y: int(x) == int(y),
+}
+"""These give their last argument a new number."""
+_COPY_ROW = "executorch_prim::et_copy_index"
+
+
+class Interpreter:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._kernels = _find_kernels(program)
+        self._memory = _allocate(program)
+        self._simulator = functools.cache(Simulator)
+        # By value: the index of the one that it now stands for, and a counter's latest number.
+        self._moved: dict[int, int] = {}
+        self._numbers: dict[int, Any] = {}
+        for call in program.npu_calls:
+            self._simulator(call.payload)
+            delegate.check_binding(call.payload, [self.stored(index) for index in call.arguments])
+        self.reset()
+
+    def reset(self) -> None:
+        """As when it was loaded. Planned tensors overlap, so first values go in last."""
+        self._moved, self._numbers = {}, {}
+        for index, memory in self._memory.items():
+            if self._tensor(index).location:
+                memory[...] = 0
+        for index in self._memory:
+            if (data := self._tensor(index).data) is not None:
+                self.write(index, data)
+
+    def write(self, index: int, data: bytes | memoryview) -> None:
+        self.stored(index).reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+
+    def stored(self, index: int) -> np.ndarray:
+        """A tensor's memory, in the order that it is stored."""
+        if (memory := self._memory.get(self._moved.get(index, index))) is None:
+            raise InputError("the program has something other than a tensor where one is needed")
+        return memory
+
+    def logical(self, index: int) -> np.ndarray:
+        """The same, in PyTorch's shape."""
+        return self.stored(index).transpose(np.argsort(self._tensor(index).dim_order).tolist())
+
+    def run(self) -> None:
+        steps, position = self._program.steps, 0
+        self._moved, self._numbers = {}, {}
+        for _ in range(len(steps) + MAX_REPEATED_STEPS):
+            if position >= len(steps):
+                return
+            step = steps[position]
+            position += 1
+            if not isinstance(step, Jump):
+                self._execute(step)
+            elif not np.all(self._argument(*step.arguments)):
+                position = step.destination
+        raise SimulationError(f"the program's loops go on for over {MAX_REPEATED_STEPS:,} steps")
+
+    def _execute(self, step: Instruction) -> None:
+        if isinstance(step, NpuCall):
+            delegate.invoke(self._simulator(step.payload), list(map(self.stored, step.arguments)))
+        elif isinstance(step, Move):
+            source, target = step.arguments
+            self._moved[target] = self._moved.get(source, source)
+        elif isinstance(step, CpuCall):
+            self._call(step)
+
+    def _call(self, step: CpuCall) -> None:
+        arguments = [self._argument(index) for index in step.arguments]
+        try:
+            with np.errstate(all="ignore"):
+                result = self._kernels[step.operator, step.overload](arguments)
+        except _KERNEL_ERRORS as error:
+            # The arguments come from the file and its inputs. The kernel judges whether they fit.
+            reason = summary(error)
+            raise InputError(f"{step.operator} is called with bad arguments: {reason}") from error
+        if step.operator in _COUNTERS:
+            self._numbers[step.arguments[-1]] = result
+
+    def _argument(self, index: int) -> Any:
+        if isinstance(value := self._item(index), tuple):
+            return [None if item < 0 else self._item(item) for item in value]
+        return value
+
+    def _item(self, index: int) -> Any:
+        actual = self._moved.get(index, index)
+        value = self._numbers.get(actual, self._program.values[actual])
+        return self.logical(index) if isinstance(value, PlannedTensor) else value
+
+    def _tensor(self, index: int) -> PlannedTensor:
+        tensor = self._program.values[self._moved.get(index, index)]
+        assert isinstance(tensor, PlannedTensor)
+        return tensor
+
+
+def _find_kernels(program: Program) -> dict[tuple[str, str], Kernel]:
+    names = {(x.operator, x.overload) for x in program.steps if isinstance(x, CpuCall)}
+    found = {name: _find_kernel(*name) for name in names} if program.container == ".pte" else {}
+    if missing := sorted({name[0] for name in names if not found.get(name)}):
+        listed = ", ".join(map(repr, missing))
+        raise InputError(f"the simulator cannot run these CPU operators: {listed}")
+    return {name: kernel for name, kernel in found.items() if kernel}
+
+
+def _find_kernel(name: str, overload: str) -> Kernel | None:
+    if name in _COUNTERS:
+        return lambda arguments: _COUNTERS[name](*arguments[:-1])
+    if name == _COPY_ROW:
+        return lambda arguments: operator.setitem(arguments[0], arguments[2], arguments[1])
+    if function := kernels.find(name, overload):
+        return lambda arguments: np.copyto(arguments[-1], function(*arguments), casting="unsafe")
+    from ethosc.runtime import torch_kernels
+
+    return torch_kernels.find(name, overload)
+
+
+def _allocate(program: Program) -> dict[int, np.ndarray]:
+    """Each tensor's memory, in stored order. Planned tensors overlap just as on the device."""
+    tensors = {
+        i: value for i, value in enumerate(program.values) if isinstance(value, PlannedTensor)
+    }
+    unplanned = sum(tensor.nbytes for tensor in tensors.values() if tensor.location is None)
+    if (total := sum(program.arena_sizes) + unplanned) > MAX_TENSOR_MEMORY:
+        raise InputError(
+            f"the program's tensors need {total:,} bytes; "
+            f"the limit is {MAX_TENSOR_MEMORY >> 20} MiB"
+        )
+    arenas = [np.zeros(size, np.uint8) for size in program.arena_sizes]
+    stored = {}
+    for index, tensor in tensors.items():
+        if tensor.location is None:
+            memory = np.zeros(tensor.nbytes, np.uint8)
+        else:
+            arena, offset = tensor.location
+            memory = arenas[arena][offset : offset + tensor.nbytes]
+        stored[index] = memory.view(tensor.dtype).reshape(tensor.stored_shape)
+    return stored

@@ -19,6 +19,8 @@ from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.tune import Goal
 
+_IS_NHWC = {"model": False, "nchw": False, "nhwc": True}
+
 
 def compile(
     model: Any,
@@ -37,6 +39,7 @@ def compile(
     min_sqnr: float | None = None,
     weight_loss: float | None = None,
     input_layout: str = "model",
+    output_layout: str = "model",
     pixels: bool = False,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -72,7 +75,8 @@ def compile(
             number("min_sqnr", min_sqnr),
             number("weight_loss", weight_loss, least=0),
         ),
-        nhwc=choice("input_layout", input_layout, {"model": False, "nchw": False, "nhwc": True}),
+        nhwc=choice("input_layout", input_layout, _IS_NHWC),
+        nhwc_outputs=choice("output_layout", output_layout, _IS_NHWC),
         pixels=(_numbers(mean, 0.0), _numbers(std, 1.0)) if pixels else None,
         state=state or {},
         require_npu=require_npu,

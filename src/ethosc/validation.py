@@ -144,6 +144,8 @@ def validate(
                 as_array(references[index]),
                 as_array(torch.as_tensor(outputs[index])),
             )
+            if metadata and index in metadata.nhwc_outputs and actual.ndim == 4:
+                actual = actual.transpose(0, 3, 1, 2)
             if reference.squeeze().shape != actual.squeeze().shape:
                 raise InputError(
                     f"{meter.name} is {actual.shape} in the file, {reference.shape} in the model"

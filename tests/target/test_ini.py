@@ -123,16 +123,12 @@ def test_regor_compiles_what_velas_command_line_does(tmp_path, name, vendor):
     ]
     subprocess.run(command, check=True, capture_output=True)
 
-    system = (
-        f"[architecture]\nmacs={target.macs}\ncores={target.cores}\n[vela]\n"
-        f"system_config_name={target.system_config}\nmemory_mode_name={target.memory_mode}\n"
-    )
     options = (
         "[compiler]\noutput_format=Raw\n"
         f"[scheduler]\noptimize=Performance\narena_size_limit={target.arena_cache_size}\n"
     )
     ours = regor.compile(
-        f"Ethos{target.family.upper()}", tosa, "TOSA", system + target.ini, options=options
+        f"Ethos{target.family.upper()}", tosa, "TOSA", target.regor_config, options=options
     )
     with np.load(tmp_path / "net_vela.npz") as theirs:
         assert bytes(ours.command_stream) == theirs["cmd_data"].tobytes()

@@ -76,11 +76,7 @@ class Vela:
         """`data` is the graph's TOSA, if that is already written."""
         target, data = self.target, data or tosa.emit(graph)
         schedule = (schedule or Schedule()).for_graph(graph)
-        system = (
-            f"[architecture]\nmacs={target.macs}\ncores={target.cores}\n"
-            f"[vela]\nsystem_config_name={target.system_config}\n"
-            f"memory_mode_name={target.memory_mode}\n{target.ini}"
-        )
+        system = target.regor_config
         options = schedule.options(target.arena_cache_size)
         reply = self._call("Vela", data, f"Ethos{target.family.upper()}", system, options, profile)
         separate = schedule.separate_io

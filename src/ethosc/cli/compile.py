@@ -47,7 +47,7 @@ class Precision(StrEnum):
     INT16 = "int16"
 
 
-class InputLayout(StrEnum):
+class Layout(StrEnum):
     MODEL = "model"
     NCHW = "nchw"
     NHWC = "nhwc"
@@ -122,9 +122,8 @@ def compile(
         bool, _option(_ACCURACY, "Skip the bit-exact check of what Vela made.", "--no-verify")
     ] = False,
     io: Annotated[Io, _option(_IO, "What a .pte takes and returns.")] = Io.FLOAT,
-    input_layout: Annotated[
-        InputLayout, _option(_IO, "nhwc takes interleaved images.")
-    ] = InputLayout.MODEL,
+    input_layout: Annotated[Layout, _option(_IO, "nhwc takes interleaved images.")] = Layout.MODEL,
+    output_layout: Annotated[Layout, _option(_IO, "nhwc returns interleaved maps.")] = Layout.MODEL,
     pixels: Annotated[
         bool, _option(_IO, "Take 8-bit pixels; fold in --mean and --std.", "--pixels")
     ] = False,
@@ -180,6 +179,7 @@ def compile(
             min_sqnr=min_sqnr,
             weight_loss=weight_loss,
             input_layout=input_layout.value,
+            output_layout=output_layout.value,
             pixels=pixels,
             mean=means,
             std=stds,

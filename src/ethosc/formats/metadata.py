@@ -73,6 +73,8 @@ class Metadata:
     pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """If images are given as bytes, the mean and standard deviation that the NPU applies."""
     state: tuple[StateTie, ...] = ()
+    nhwc_outputs: tuple[int, ...] = ()
+    """The positions of the outputs that the model makes as NCHW, and the file gives as NHWC."""
 
     def require_describes(self, payload: Payload) -> None:
         for ports, slots in ((self.inputs, payload.inputs), (self.outputs, payload.outputs)):
@@ -102,6 +104,7 @@ class Metadata:
                 bool(fields["nhwc"]),
                 _pixels(*fields["pixels"]) if fields["pixels"] else None,
                 tuple(map(_tie, fields.get("state", ()))),
+                tuple(map(int, fields.get("nhwc_outputs", ()))),
             )
         except (
             ValueError,

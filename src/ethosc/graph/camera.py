@@ -1,4 +1,4 @@
-"""Takes an image as a camera gives it, so that the CPU need not touch it first."""
+"""Takes an image as a camera gives it, and returns maps interleaved, with no work for the CPU."""
 
 from __future__ import annotations
 
@@ -45,6 +45,15 @@ def take_images(model: Model, signature: Signature) -> Model:
 
     outputs = model.rewrite(rule).outputs
     return Model(tuple(inputs.get(call, call) for call in model.inputs), outputs)
+
+
+def give_outputs(model: Model, signature: Signature) -> Model:
+    """The model, with its outputs in the layout that `signature` says that they leave in."""
+    outputs = signature.as_given_out(model.outputs)
+    for new, old in zip(outputs, model.outputs, strict=True):
+        if isinstance(new, Call):
+            new.attribute(old.scope)
+    return Model(model.inputs, tuple(outputs))
 
 
 def as_camera_gives(inputs: Sequence[Tensor], signature: Signature) -> list[Tensor]:

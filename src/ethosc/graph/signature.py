@@ -77,6 +77,8 @@ class Signature:
     """The model takes those as NCHW, and they arrive as NHWC."""
     pixels: Pixels | None = None
     """They arrive as bytes, and the model wants (byte / 255 - mean) / std."""
+    nhwc_outputs: tuple[int, ...] = ()
+    """The positions of the outputs that the model makes as NCHW, and that leave as NHWC."""
 
     @property
     def own_state(self) -> tuple[State, ...]:
@@ -163,6 +165,22 @@ class Signature:
         if not any(spec.channels_last for spec in inputs):
             outputs = tuple(replace(spec, channels_last=False) for spec in outputs)
         return Signature(tuple(inputs), outputs, self.state, images, nhwc, pixels)
+
+    def with_nhwc_outputs(self) -> Signature:
+        """Every output of four axes but state, which must stay as its input is."""
+        held, outputs = {tie.output for tie in self.state}, list(self.outputs)
+        moved = [i for i, spec in enumerate(outputs) if len(spec.shape) == 4 and i not in held]
+        if not moved:
+            raise InputError("the model has no output of four axes to give as NHWC")
+        for index in moved:
+            shape = tuple(outputs[index].shape[axis] for axis in CHANNELS_LAST)
+            outputs[index] = replace(outputs[index], shape=shape, channels_last=False)
+        return replace(self, outputs=tuple(outputs), nhwc_outputs=tuple(moved))
+
+    def as_given_out(self, outputs: Sequence[Any]) -> list[Any]:
+        """From the model's own outputs, which may be tensors or calls."""
+        moved = self.nhwc_outputs
+        return [x.permute(*CHANNELS_LAST) if i in moved else x for i, x in enumerate(outputs)]
 
     def with_integers(self, dtype: DType | None) -> Signature:
         """With a type, the caller gives and gets every float tensor as levels."""

@@ -33,6 +33,7 @@ class Options:
     io: DType | None = None
     quant: QuantConfig = field(default_factory=QuantConfig)
     nhwc: bool = False
+    nhwc_outputs: bool = False
     pixels: Pixels | None = None
     state: Mapping[str | int, str | int] = field(default_factory=dict)
     require_npu: bool = False

@@ -75,6 +75,7 @@ def _metadata(plan: Plan, region: CompiledRegion, target: Target) -> Metadata:
         signature.nhwc,
         signature.pixels,
         _ties(signature),
+        signature.nhwc_outputs,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ethosc import ir
 from ethosc.backend.profile import Step
 from ethosc.export.artifact import Delegate
+from ethosc.pipeline import firmware
 from ethosc.pipeline.findings import Findings, place
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
@@ -32,7 +33,7 @@ def report(
     layers = _layers(steps)
     on_cpu = tuple(data.Fallback(place(origin), why) for origin, why in plan.fallbacks.items())
     limit = options.goal.sram_budget or target.sram_size
-    warnings = list(findings.warnings)
+    warnings = [*findings.warnings, *firmware.warnings(target, delegates, bool(on_cpu))]
     if limit and sram > limit:
         warnings.append(
             f"The model needs {size(sram)} of SRAM, and the board has {size(limit)}. "
@@ -67,7 +68,7 @@ def report(
         weight_trade=findings.weight_trade,
         promotion=findings.promotion,
         warnings=tuple(warnings),
-        notes=(*notes, *findings.notes),
+        notes=(*notes, *findings.notes, *firmware.notes(target, delegates)),
         advice=advice,
         spending=findings.spending,
     )  # fmt: skip

@@ -12,7 +12,7 @@ import torch
 from ethosc.backend.vela import Vela
 from ethosc.data.spool import Spool
 from ethosc.export.artifact import Artifact
-from ethosc.graph.camera import as_camera_gives, take_images
+from ethosc.graph.camera import as_camera_gives, give_outputs, take_images
 from ethosc.graph.fold import fold
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
@@ -78,7 +78,9 @@ def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
     options.quant.require_applies(source.model)
     signature = source.signature.with_state(options.state)
     signature = signature.with_camera(options.nhwc, options.pixels).with_integers(options.io)
-    model = options.quant.with_float_modules(source.model)
+    if options.nhwc_outputs:
+        signature = signature.with_nhwc_outputs()
+    model = give_outputs(options.quant.with_float_modules(source.model), signature)
     return fold(take_images(model, signature)), signature
 
 
@@ -104,7 +106,8 @@ def draw_samples(
 def examples(source: Source, signature: Signature, samples: Samples) -> Examples:
     reference = source.reference()
     results = [reference(inputs[: len(signature.arguments)]) for inputs in samples]
-    return Examples([as_camera_gives(inputs, signature) for inputs in samples], results)
+    given = [as_camera_gives(inputs, signature) for inputs in samples]
+    return Examples(given, list(map(signature.as_given_out, results)))
 
 
 def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:

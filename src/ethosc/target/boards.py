@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ethosc.target.firmware import ALIF, HIMAX, NXP, OPENMV, Firmware
+
 SYSTEMS_FILE = Path(__file__).with_name("boards.ini")
 
 
@@ -17,6 +19,7 @@ class Board:
     memory_mode: str
     sram_size: int  # bytes in the region that holds the arena, which firmware may share
     sources: tuple[str, ...]
+    firmware: Firmware | None = None
 
 
 def _github(repository: str, commit: str, path: str) -> str:
@@ -111,6 +114,23 @@ _BOARDS = (
         ),
     ),
     Board(
+        name="alif-e8",
+        description="Alif Ensemble E8, its U85, weights in MRAM",
+        target="ethos-u85-256",
+        system_config="Ethos_U85_SRAM_MRAM",
+        memory_mode="Shared_Sram",
+        sram_size=4096 * _KIB,
+        sources=tuple(
+            _github("alifsemi/sdk-alif", "ae36368fa329", f"samples/modules/executorch/{path}")
+            for path in (
+                "ensemble_vela.ini",
+                "alif_asr/sram1_temp_buf.ld",
+                "kws_ethosu/src/main.cpp",
+            )
+        ),
+        firmware=ALIF,
+    ),
+    Board(
         name="openmv-ae3",
         description="OpenMV AE3, main core, weights in OSPI flash",
         target="ethos-u55-256",
@@ -121,7 +141,10 @@ _BOARDS = (
             _github("openmv/openmv", "0523fef58233", "ports/alif/alif.mk"),
             _github("openmv/openmv", "61d452120b19", "tools/vela.ini"),
             _github("openmv/openmv", "15615dce0fb9", "boards/OPENMV_AE3/board_config.h"),
+            _github("openmv/openmv", "07203e977480", "lib/tflm/tflm_backend.cc"),
+            _github("openmv/openmv", "0dddc9f4d787", "scripts/libraries/ml/ml/preprocessing.py"),
         ),
+        firmware=OPENMV,
     ),
     Board(
         name="grove-vision-ai-v2",
@@ -133,12 +156,57 @@ _BOARDS = (
         sources=(
             _github("HimaxWiseEyePlus/YOLOv8_on_WE2", "04d87782eac1", "README.md"),
             "Seeed's vela_config.ini, as printed in its guide to deploying YOLOv8 pose",
-            _github(
-                "HimaxWiseEyePlus/Seeed_Grove_Vision_AI_Module_V2",
-                "04aab3e81d1b",
-                "EPII_CM55M_APP_S/app/scenario_app/tflm_yolov8_od/TFLM_yolov8_od_S_only.ld",
+            *(
+                _github(
+                    "HimaxWiseEyePlus/Seeed_Grove_Vision_AI_Module_V2",
+                    "04aab3e81d1b",
+                    f"EPII_CM55M_APP_S/app/scenario_app/tflm_yolov8_od/{path}",
+                )
+                for path in ("TFLM_yolov8_od_S_only.ld", "cvapp_yolov8n_ob.cpp")
             ),
         ),
+        firmware=HIMAX,
+    ),
+    Board(
+        name="renesas-ra8p1",
+        description="Renesas RA8P1, weights in MRAM",
+        target="ethos-u55-256",
+        system_config="Ethos_U55_RA8P1",
+        memory_mode="Shared_Sram",
+        sram_size=1664 * _KIB,
+        sources=(
+            _github("renesas/ruhmi-mcu-tflm", "542fb58cf16b", "scripts/mcu_compile_tflm.py"),
+            _github(
+                "zephyrproject-rtos/zephyr", "06a6ef3d031d", "boards/renesas/ek_ra8p1/doc/index.rst"
+            ),
+        ),
+    ),
+    Board(
+        name="nuvoton-m55m1",
+        description="Nuvoton M55M1, weights in flash",
+        target="ethos-u55-256",
+        system_config="Ethos_U55_M55M1",
+        memory_mode="Shared_Sram",
+        sram_size=1344 * _KIB,
+        sources=(
+            _github("OpenNuvoton/NuML_Toolkit", "0720bcd3e34d", "vela/default_vela.ini"),
+            _github(
+                "OpenNuvoton/ML_M55M1_SampleCode",
+                "db6eb6bc8098",
+                "M55M1BSP-3.01.004/SampleCode/NuEdgeWise/ObjectTracker_YOLOv8n/KEIL/M55M1.scatter",
+            ),
+        ),
+    ),
+    Board(
+        name="nxp-imx93",
+        description="NXP i.MX 93, weights and arena in DRAM",
+        target="ethos-u65-256",
+        # NXP's own Vela has the figures of this section as its defaults.
+        system_config="Ethos_U65_High_End",
+        memory_mode="Dedicated_Sram_384KB",
+        sram_size=384 * _KIB,
+        sources=(_github("nxp-imx/ethos-u-vela", "a6f65663db12", "ethosu/vela/vela.py"),),
+        firmware=NXP,
     ),
 )
 

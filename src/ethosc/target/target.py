@@ -7,6 +7,7 @@ from ethosc.errors import InputError
 from ethosc.target import ini
 from ethosc.target.boards import BOARDS, SYSTEMS_FILE
 from ethosc.target.chips import CHIPS, DEFAULT_CHIP, Family
+from ethosc.target.firmware import Firmware
 from ethosc.target.limits import LIMITS, Limits
 from ethosc.target.names import match
 from ethosc.target.system import configure
@@ -29,6 +30,26 @@ class Target:
     board: str | None
     sram_size: int | None  # the board's, in bytes
     generic_timing: bool  # the memory timing is one of Arm's examples, not a vendor's
+
+    @property
+    def firmware(self) -> Firmware | None:
+        return BOARDS[self.board].firmware if self.board else None
+
+    @property
+    def regor_config(self) -> str:
+        """The whole system, for Vela's core.
+
+        That gives a system the U55's 8-byte bus only if its name starts with Ethos_U55, and
+        otherwise one twice as wide. Vendors name their sections as they like.
+        """
+        name = self.system_config
+        if self.family == "u55" and not name.startswith("Ethos_U55"):
+            name = f"Ethos_U55_{name}"
+        sections = self.ini.replace(f"{ini.SYSTEM}.{self.system_config}]", f"{ini.SYSTEM}.{name}]")
+        return (
+            f"[architecture]\nmacs={self.macs}\ncores={self.cores}\n"
+            f"[vela]\nsystem_config_name={name}\nmemory_mode_name={self.memory_mode}\n{sections}"
+        )
 
     @property
     def limits(self) -> Limits:

@@ -1,4 +1,4 @@
-"""The six encoder layers of all-MiniLM-L6-v2, in int8, mixed precision and int16.
+"""The six encoder layers of all-MiniLM-L6-v2, at each precision.
 
 Run `python -m benchmarks.accuracy_minilm`. It downloads the weights from huggingface.co.
 """
@@ -63,11 +63,12 @@ def figures(pte: bytes, unseen: list[Tensor], wanted: Tensor) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--min-sqnr", type=float, default=15, help="for mixed precision, in dB")
-    names = ["int8", "mixed", "int16"]
+    names = ["int8", "auto", "mixed", "int16"]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     settings: dict[str, dict[str, Any]] = {
-        "int8": {},
+        "int8": {"precision": "int8"},
+        "auto": {},
         "mixed": {"min_sqnr": arguments.min_sqnr},
         "int16": {"precision": "int16"},
     }

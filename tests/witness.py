@@ -78,8 +78,7 @@ def source_of(module, sample):
 
 def built(module, samples, target=U55, wide=False, **options):
     """The compile, short of writing a file. Its first choice has passed the check on its bytes."""
-    quant = QuantConfig(INT16 if wide else INT8)
-    options = Options(resolve(target), quant=quant, **options)
+    options = Options(resolve(target), **{"quant": QuantConfig(INT16 if wide else INT8), **options})
     result = build(source_of(module, samples[0]), samples, options, [])
     assert not any(WORKED_AROUND in note for note in result.report.notes), result.report.notes
     return result

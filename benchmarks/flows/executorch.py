@@ -16,20 +16,30 @@ from benchmarks.store import Row
 from benchmarks.targets import TARGETS
 
 
-def build(
-    exported: torch.export.ExportedProgram, samples: Samples, target: str, keep: Path | None = None
-) -> bytes:
-    """The .pte. Its TOSA is left in `keep`."""
-    spec = EthosUCompileSpec(target, *TARGETS[target])
-    if keep:
-        spec.dump_intermediate_artifacts_to(str(keep))
+def spec_for(target: str) -> EthosUCompileSpec:
+    return EthosUCompileSpec(target, *TARGETS[target])
+
+
+def quantized(
+    exported: torch.export.ExportedProgram, samples: Samples, spec: EthosUCompileSpec
+) -> torch.fx.GraphModule:
     quantizer = EthosUQuantizer(spec)
     quantizer.set_global(get_symmetric_quantization_config())
     observed = prepare_pt2e(exported.module(check_guards=False), quantizer)
     for sample in samples:
         observed(*sample)
+    return convert_pt2e(observed)
+
+
+def build(
+    exported: torch.export.ExportedProgram, samples: Samples, target: str, keep: Path | None = None
+) -> bytes:
+    """The .pte. Its TOSA is left in `keep`."""
+    spec = spec_for(target)
+    if keep:
+        spec.dump_intermediate_artifacts_to(str(keep))
     edge = to_edge_transform_and_lower(
-        torch.export.export(convert_pt2e(observed), samples[0]),
+        torch.export.export(quantized(exported, samples, spec), samples[0]),
         partitioner=[EthosUPartitioner(spec)],
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )

@@ -3,9 +3,11 @@
 import pytest
 import torch
 from torch import nn
-from witness import U85, Fn, samples_for, sqnr
+from witness import U85, Fn, built, samples_for, sqnr
 
 import ethosc
+from ethosc.ir import INT8
+from ethosc.quantize.config import QuantConfig
 from ethosc.runtime import LoadedModel
 
 
@@ -46,11 +48,10 @@ def test_flash_bound_layers_get_int16_for_almost_nothing_and_the_edges_stay_int8
     assert edge_types(auto) == ["int8", "int8"]
 
 
-def test_a_poor_output_is_mended_within_15_percent_though_int8_had_coarser_weights():
+def test_a_poor_output_is_mended_within_15_percent():
     model = with_outlier(256)
     samples, unseen = (samples_for((1, 256), count=24, seed=seed) for seed in (1, 2))
     narrow, auto = (ethosc.compile(model, samples, precision=x) for x in ("int8", "auto"))
-    assert narrow.report.weight_trade
     assert auto.report.cycles <= 1.15 * narrow.report.cycles
     assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 4
 
@@ -122,5 +123,8 @@ def test_coarser_weights_stay_sparse_and_so_stay_fast_on_the_u85():
     )
     assert coarse.report.weight_trade
     assert coarse.report.cycles < fine.report.cycles
-    (region,) = coarse._artifact.program.regions
-    assert region.tosa.count(0) >= fine.delegates[0].tosa.count(0)
+    options = {"target": U85, "quant": QuantConfig(INT8, weight_loss=6)}
+    weights = built(model, samples, **options).candidate.weights.values()
+    levels = max((x.levels for x in weights), key=lambda x: x.size)
+    assert abs(levels).max() < 100
+    assert not levels[model[0].weight == 0].any()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.weights import Weights
 from ethosc.ir import DType
 from ethosc.quantize.statistics import Statistics
-from ethosc.report.accuracy import total_noise
+from ethosc.report.accuracy import LOST_DB, is_poor, quality, total_noise
 from ethosc.report.data import OutputError
 
 
@@ -80,6 +80,13 @@ class Footprint(NamedTuple):
     sram: float
     on_cpu: int
     """How many places in the model are left to the CPU."""
+
+
+def needs_mending(errors: Sequence[OutputError]) -> bool:
+    """Of a model's many outputs and columns, one or another varies little. So beside how it
+    varies, a signal is worth more than the free share of cycles only once it is lost."""
+    plain = [replace(error, variation_db=None, columns=()) for error in errors]
+    return is_poor(plain) or bool(quality(errors).min() < LOST_DB)
 
 
 def noise_of(real: np.ndarray, steady: np.ndarray) -> float:

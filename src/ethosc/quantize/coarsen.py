@@ -16,7 +16,7 @@ import numpy as np
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.weights import MAX_LEVEL, Weights
-from ethosc.quantize.candidate import Candidate, Cost, Evaluator, Trade
+from ethosc.quantize.candidate import Candidate, Cost, Evaluator, Trade, needs_mending
 from ethosc.quantize.rounding import Moments, compensated_weights, measure_inputs, own_layers
 from ethosc.quantize.samples import CalibrationSet
 from ethosc.quantize.sensitivity import Noise, estimate_noise
@@ -28,6 +28,7 @@ MIN_WEIGHTS = 1024
 MIN_SAVING = 0.01
 ATTEMPTS = 7
 MAX_UNSEEN = 8
+MOSTLY = 0.85
 # A few gradients may miss a channel that matters, so each counts for this much of the mean too.
 SHRINKAGE = 0.5
 _SAMPLED_WEIGHTS = 4096
@@ -42,6 +43,7 @@ class Allowance:
     spare_db: float = 0.0
     """What each may lose instead, while all stay above `ample_db`."""
     ample_db: float = math.inf
+    is_default: bool = False
 
 
 class Coarsener:
@@ -63,6 +65,8 @@ class Coarsener:
     def within(self, baseline: Candidate, allowance: Allowance) -> Candidate:
         """The fewest cycles that the allowance pays for."""
         if not allowance.loss_db or not (choices := self._choices(baseline)):
+            return baseline
+        if allowance.is_default and self._is_better_mended(baseline):
             return baseline
         lead = self._lowest(baseline) - allowance.ample_db if allowance.spare_db else 0
         aim = max(allowance.loss_db, min(allowance.spare_db, lead))
@@ -102,9 +106,17 @@ class Coarsener:
         for _ in range(3):
             if (excess := self.evaluator.estimated(candidate).cycles - cycles) <= 0:
                 break
-            wanted += excess + choices.worthwhile / 2
+            wanted += excess + choices.worthwhile / 4
             candidate = self._traded(baseline, choices.saving(wanted), None)
         return candidate
+
+    def _is_better_mended(self, candidate: Candidate) -> bool:
+        """A model that mostly waits for flash gets int16 for nothing. If it is poor, its noise is
+        then no reason to think that the weights are finer than they need be."""
+        costs = self.evaluator.costs(candidate).values()
+        waiting = sum(x.cycles for x in costs if x.constant_cycles > 4 * x.least_cycles)
+        mostly = waiting > MOSTLY * sum(x.cycles for x in costs)
+        return mostly and needs_mending(self.evaluator.errors(candidate))
 
     def _choices(self, baseline: Candidate) -> _Choices | None:
         layers = [

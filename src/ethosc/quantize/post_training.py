@@ -70,4 +70,5 @@ def _allowance(config: QuantConfig, model: Model, data: CalibrationSet) -> Allow
         return Allowance(config.weight_loss or 0, floor)
     # Whoever asks for int16 wants all the precision that it gives.
     asked = config.precision is INT16 or INT16 in config.by_module.values()
-    return Allowance(DEFAULT_WEIGHT_LOSS_DB, floor, 0 if asked else SPARE_LOSS_DB, AMPLE_DB)
+    spare = 0 if asked else SPARE_LOSS_DB
+    return Allowance(DEFAULT_WEIGHT_LOSS_DB, floor, spare, AMPLE_DB, is_default=True)

@@ -52,14 +52,14 @@ def estimate_noise(
     centred: bool = False,
 ) -> Noise:
     """If `centred`, an output's power is that of how it varies, and each column counts alike.
-    If not, a probability's logits stand for it.
+    A probability answers for its own rounding, and its logits for all that comes before.
 
     No error is seen to pass through what has no gradient, such as a comparison.
     """
     noise, random, samples = Noise(), torch.Generator().manual_seed(0), samples[:PASSES]
-    ends = Model(model.inputs, tuple(_float_ends(model)))
-    if not centred:
-        ends = Model(ends.inputs, tuple(logits_of(x) or x for x in ends.outputs))
+    floats = _float_ends(model)
+    logits = {x: source for x in floats if (source := logits_of(x))}
+    ends = Model(model.inputs, tuple(dict.fromkeys([*floats, *logits.values()])))
     powers = {}
     if centred and len(samples) == PASSES:
         for end, *values in zip(ends.outputs, *map(ends.run, samples), strict=True):
@@ -67,6 +67,9 @@ def estimate_noise(
     with torch.inference_mode(False), torch.enable_grad():
         for inputs in samples:
             _one_pass(ends, quants, inputs, powers, random, noise, len(samples))
+    for call in logits.values():
+        # Its range is cut short only where the probability no longer changes.
+        del noise.clipping[call]
     return noise
 
 
@@ -94,6 +97,8 @@ def _one_pass(
         elif Layer.of(call):
             weights[call] = call.args[1].detach().requires_grad_()
             values[call] = call.op(values[call.args[0]], weights[call], *call.args[2:])
+        elif is_probability(call) and logits_of(call) is call.inputs[0] in model.results:
+            values[call] = _cut_from_outputs(call, values, model)
         else:
             values[call] = _differentiable(call, values)
     outputs = [x for x in model.results if x.is_float and values[x].requires_grad]
@@ -120,7 +125,16 @@ def _one_pass(
         quant, value = quants[call], values[call].detach()
         beyond = (value - value.clamp(quant.low, quant.high)).nan_to_num(0, 0, 0)
         noise.clipping[call] += float((reach * beyond.square())[value > MASKED].sum())  # type: ignore[assignment]
-        noise.rounding[call] += float((reach * (value != 0)).sum()) * quant.scale**2 / 12  # type: ignore[assignment]
+        # What is far below one step becomes zero, and errs by no more than itself.
+        rounding = value.square().nan_to_num(0).clamp(max=quant.scale**2 / 12)
+        noise.rounding[call] += float((reach * rounding).sum())  # type: ignore[assignment]
+
+
+def _cut_from_outputs(call: Call, values: Mapping[Call, Any], model: Model) -> Tensor:
+    """A probability's value. Unless the model goes on from it, gradients start afresh there."""
+    value = call.compute(values.__getitem__)
+    goes_on = any(not is_probability(user) for user in model.users[call])
+    return value if goes_on else value.detach().requires_grad_()
 
 
 def _differentiable(call: Call, values: Mapping[Call, Any]) -> Any:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ethosc.quantize.candidate import Candidate, Footprint, noise_of
+from ethosc.quantize.candidate import Candidate, Footprint, needs_mending, noise_of
 from ethosc.quantize.promote import Promotable, Promoter
-from ethosc.report.accuracy import LOST_DB, POOR_DB, is_poor, quality
+from ethosc.report.accuracy import POOR_DB, quality
 from ethosc.report.data import OutputError
 
 # The shares of int8's cycles that may be added: in any case, and to mend a poor output.
@@ -71,7 +71,7 @@ class _Search:
         """What to widen, and the share of cycles that this is allowed."""
         inner = [x for x in self.ranked if not x.is_edge]
         free = self.within(inner, NEARLY_FREE - held_back)
-        share = WHILE_POOR if _is_worth_cycles(self.evaluator.errors(self.narrow)) else NEARLY_FREE
+        share = WHILE_POOR if needs_mending(self.evaluator.errors(self.narrow)) else NEARLY_FREE
         if self.lowest(free) >= POOR_DB:
             return free, share
         chosen = self.mending(inner, free, share - held_back)
@@ -159,13 +159,6 @@ class _Search:
             for x in (candidate, other)
         )
         return 10 * math.log10(theirs / ours)
-
-
-def _is_worth_cycles(errors: Sequence[OutputError]) -> bool:
-    """Of a model's many outputs and columns, one or another varies little. So beside how it varies,
-    a signal is worth more than the free share only once it is lost."""
-    plain = [replace(error, variation_db=None, columns=()) for error in errors]
-    return is_poor(plain) or bool(quality(errors).min() < LOST_DB)
 
 
 def _best_buys(ranked: Sequence[Promotable], budget: float, least: float) -> list[Promotable]:

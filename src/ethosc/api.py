@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,7 @@ def compile(
     std: float | Sequence[float] | None = None,
     state: Mapping[str | int, str | int] | None = None,
     require_npu: bool = False,
+    runtime_weights: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Result:
@@ -60,7 +62,10 @@ def compile(
     if state is not None and not isinstance(state, Mapping):
         raise InputError(f"state must map inputs to outputs, such as {{'h': 1}}, not {state!r}")
     options = Options(
-        resolve(target, system_config, memory_mode, config, board),
+        replace(
+            resolve(target, system_config, memory_mode, config, board),
+            runtime_weights=bool(runtime_weights),
+        ),
         Goal(
             choice("optimise", optimise, {"performance": False, "size": True}),
             byte_count("the SRAM budget", sram_budget),

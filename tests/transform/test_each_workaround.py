@@ -194,6 +194,16 @@ def copy_rescaled_parts():
 
 
 @case
+def chain_in_written_shape():
+    def part(x):
+        return ir.reshape(ir.narrow(x, 2, 0, 1), 1, 1, 1, 24)
+
+    x, y = tensor(1, 8, 3, 3), tensor(1, 8, 3, 3)
+    table = ir.Table(np.arange(127, -129, -1).astype(np.int8))
+    return Case([ir.Minimum()(table(part(times_one(x, 0.9))), part(y))], U85, BAD_ACCESS)
+
+
+@case
 def break_chain():
     first, second = (ir.Table(np.arange(513, dtype=np.int16) * gain) for gain in (50, -31))
     x = first(times_one(tensor(1, 2, 3, 32, dtype=INT16), 0.9))

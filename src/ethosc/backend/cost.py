@@ -100,10 +100,10 @@ def _scattered_writes(output: Counter[str], order: tuple[int, int, int]) -> int:
 
 
 @functools.cache
-def fetch_rate(target: Target) -> float:
-    """Bytes a cycle from the memory of the constants, where the commands lie too."""
+def fetch_rate(target: Target, area: str = "const") -> float:
+    """Bytes a cycle from the memory of the "arena", the "cache", or the constants and commands."""
     ini = configparser.ConfigParser(interpolation=None)
     ini.read_string(target.ini)
     system, mode = (ini[name] for name in ini.sections())
-    memory = system[f"{mode['const_mem_area']}_port"]
+    memory = system[f"{mode[f'{area}_mem_area']}_port"]
     return _BUS_BYTES[target.family] * float(system[f"{memory}_clock_scale"])

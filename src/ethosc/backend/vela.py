@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -20,6 +20,7 @@ from ethosc import ir
 from ethosc.backend import tosa
 from ethosc.backend.cost import added_cycles
 from ethosc.backend.profile import Profile
+from ethosc.backend.races import races_in_batch
 from ethosc.backend.schedule import Schedule
 from ethosc.errors import Error, VelaError
 from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload, Slot
@@ -88,6 +89,9 @@ class Vela:
             _slots("output", reply["outputs"], graph.outputs, OUTPUTS if separate else SCRATCH),
             reply["fast_scratch"],
         )
+        if "buffering" not in schedule.disabled and races_in_batch(graph, payload):
+            unbuffered = replace(schedule, disabled=(*schedule.disabled, "buffering"))
+            return Vela.compile(self, graph, unbuffered, profile=profile, data=data)
         sram = reply["fast_scratch"] + (0 if target.dedicated_sram else reply["scratch"])
         cycles, added = reply["cycles"], added_cycles(payload.commands, reply["tables"], target)
         details = Profile.read(reply["tables"], graph, added) if profile else Profile(())

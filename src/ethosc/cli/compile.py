@@ -97,6 +97,10 @@ def compile(
     require_npu: Annotated[
         bool, _option(_SPEED, "Fail if any operator would run on the CPU.", "--require-npu")
     ] = False,
+    runtime_weights: Annotated[
+        bool,
+        _option(_SPEED, "Experimental: faster attention on the U55 and U65.", "--runtime-weights"),
+    ] = False,
     precision: Annotated[
         Precision, _option(_ACCURACY, "Of activations; auto mixes the two.")
     ] = Precision.AUTO,
@@ -185,6 +189,7 @@ def compile(
             std=stds,
             state=pairs,
             require_npu=require_npu,
+            runtime_weights=runtime_weights,
             verify=not no_verify,
             progress=progress,
         )

@@ -30,6 +30,7 @@ from ethosc.quantize.plan import plan as plan_ranges
 from ethosc.quantize.post_training import quantize
 from ethosc.quantize.samples import CalibrationSet, Inputs, Samples, draw
 from ethosc.report import Report
+from ethosc.runtime_weights import describe, vela_for
 from ethosc.tune import Tuner
 
 
@@ -51,7 +52,7 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
     # Pixels come with their levels stated, which must not make a float model pass for quantized.
     calibrate = options.quant.calibrates(source.model)
     options = replace(options, quant=replace(options.quant, calibrate=calibrate))
-    with Vela(options.target) as vela, Spool() as spool:
+    with vela_for(options.target) as vela, Spool() as spool:
         model, signature = adapt(source, options)
         originals = draw_samples(source, signature, samples, spool, options)
         data = originals.mapped(lambda inputs: as_camera_gives(inputs, signature))
@@ -67,6 +68,8 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
 
         judged = examples(source, signature, originals.held_out) if data.held_out else probes
         found = findings(quantized, data, judged, evaluator, options.quant)
+    if options.target.runtime_weights:
+        notes.append(describe(options.target, [region.compiled for region in plan.regions]))
     program = package(plan, options.target, test_inputs)
     report = reporting.report(plan, program.regions, options, found, notes)
     sample = [as_array(x).copy() for x in data.probes[0][: len(signature.arguments)]]

@@ -66,11 +66,16 @@ class KernelCache:
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[tuple[bytes, ...], WeightOrder], Kernel] = {}
+        self._earlier = dict(self._kernels)
+
+    def start_run(self) -> None:
+        """Forgets what the last run did not use. Weights that the NPU writes differ every time."""
+        self._earlier, self._kernels = self._kernels, {}
 
     def get(self, streams: tuple[bytes, ...], order: WeightOrder) -> Kernel:
-        if (kernel := self._kernels.get((streams, order))) is None:
-            kernel = self._kernels[streams, order] = Kernel.of(order.unpack(streams))
-        return kernel
+        if (key := (streams, order)) not in self._kernels:
+            self._kernels[key] = self._earlier.get(key) or Kernel.of(order.unpack(streams))
+        return self._kernels[key]
 
 
 def require_empty_padding(stream: np.ndarray, unpacked: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -28,6 +29,8 @@ class Footprint(NamedTuple):
     writes: list[Block]
     chained: bool = False
     """It runs as one with the next operation."""
+    prefetched: Sequence[Block] = ()
+    """Of `reads`, the weights and scales. Block dependencies do not hold these back."""
 
 
 class Work(Protocol):

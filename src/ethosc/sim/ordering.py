@@ -2,7 +2,8 @@
 
 The NPU keeps a queue of each kind. A command returns once its work is queued, and a wait returns
 once all but the newest so many of a queue are done. Races between two operations that are not
-transfers are a matter of block dependencies, which are not modelled.
+transfers are a matter of block dependencies, which are not modelled. Those cover only feature maps,
+so weights that one operation writes for another need a wait too.
 """
 
 from __future__ import annotations
@@ -37,6 +38,8 @@ def require_no_race(operations: Sequence[Operation], hardware: Hardware) -> None
             transfers.append([(operation, footprint)])
         else:
             _require_apart(operation, footprint, transfers)
+            if footprint.prefetched:
+                _require_apart(operation, Footprint([*footprint.prefetched], []), others)
             job.append((operation, footprint))
             if not footprint.chained:
                 others.append(job)

@@ -52,6 +52,7 @@ class Simulator:
         try:
             memory = Memory(self.payload.weights, sizes)
             self._place(inputs, memory)
+            self._kernels.start_run()
             machine = Machine(memory, self._kernels)
             for operation in self.operations:
                 written = _execute(operation, machine)

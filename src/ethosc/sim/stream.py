@@ -36,7 +36,7 @@ def open_stream(data: bytes) -> tuple[Hardware, Iterator[tuple[int, int, int]]]:
     name, words = _open_envelope(data)
     if name not in CONFIGURATIONS:
         raise SimulationError(f"the simulator does not model {name}")
-    return CONFIGURATIONS[name], _commands(words.tolist())
+    return CONFIGURATIONS[name], split_commands(words.tolist())
 
 
 def _open_envelope(data: bytes) -> tuple[str, np.ndarray]:
@@ -90,7 +90,7 @@ def _configured(word: int) -> str:
     return f"ethos-{_PRODUCTS.get(word >> 28, 'unknown')}-{1 << (word & 0xF)}"
 
 
-def _commands(words: list[int]) -> Iterator[tuple[int, int, int]]:
+def split_commands(words: list[int]) -> Iterator[tuple[int, int, int]]:
     """A value is the 16-bit parameter, above the 32-bit payload if there is one."""
     numbered = enumerate(words)
     for position, word in numbered:

@@ -22,6 +22,8 @@ class Limits:
     """Channels are stored, and processed, in groups of this many."""
     table_memory: bool = True
     """Tables have RAM of their own. Without it, Vela's MATMUL and TRANSPOSE mishandle them."""
+    reloads_tables: bool = False
+    """ethosc patches the command stream to load them again after a MATMUL."""
     int16_multiplier_bits: int = 31
     """Of the multiplier that follows a convolution of int16."""
     scales_every_result: bool = False

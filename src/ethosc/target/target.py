@@ -30,6 +30,7 @@ class Target:
     board: str | None
     sram_size: int | None  # the board's, in bytes
     generic_timing: bool  # the memory timing is one of Arm's examples, not a vendor's
+    runtime_weights: bool = False  # the NPU is trusted to read weights that it has just written
 
     @property
     def firmware(self) -> Firmware | None:
@@ -53,7 +54,9 @@ class Target:
 
     @property
     def limits(self) -> Limits:
-        return replace(LIMITS[self.family], table_memory=self.macs > 64)
+        return replace(
+            LIMITS[self.family], table_memory=self.macs > 64, reloads_tables=self.runtime_weights
+        )
 
 
 def resolve(

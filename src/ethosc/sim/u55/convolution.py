@@ -57,8 +57,8 @@ class U55Convolution:
         return cls(source, window, order, weights, scales, accumulator_bits(registers), output)
 
     def footprint(self) -> Footprint:
-        streams = [*self.weight_streams, *self.scales.streams]
-        return self.output.footprint([*self.input.blocks, *(span.block() for span in streams)])
+        streams = [span.block() for span in (*self.weight_streams, *self.scales.streams)]
+        return self.output.footprint([*self.input.blocks, *streams])._replace(prefetched=streams)
 
     def execute(self, machine: Machine) -> np.ndarray:
         memory = machine.memory

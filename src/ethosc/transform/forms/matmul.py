@@ -15,7 +15,8 @@ from ethosc.transform.forms.registry import Form, forms, native
 @native(MatMul)
 def matmul_is_native(node: Node[MatMul], limits: Limits) -> bool:
     a, b = node.inputs
-    return limits.table_memory and a.dtype is INT8 and max(*a.shape, *b.shape) < limits.axis
+    keeps_tables = limits.table_memory or limits.reloads_tables
+    return keeps_tables and a.dtype is INT8 and max(*a.shape, *b.shape) < limits.axis
 
 
 @forms(MatMul)

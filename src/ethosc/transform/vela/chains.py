@@ -1,4 +1,4 @@
-"""Tables in a chain of operations, which the U85 runs as one.
+"""Chains of operations, which the U85 runs as one, and in the shape of the first.
 
 Vela loads all of a chain's tables before it starts. An int16 table fills the table RAM, so it and
 any other table of its chain overwrite each other.
@@ -6,6 +6,7 @@ any other table of its chain overwrite each other.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -40,6 +41,39 @@ def break_chain(table: Node[ir.Table], uses: Uses) -> Node | None:
     if not shares_table_ram(table, uses):
         return None
     return _in_another_shape(table, uses) or _after_pooling(table)
+
+
+def chain_in_written_shape(node: Node, uses: Uses) -> Node | None:
+    """f(a, reshape(b)) -> reshape(f(reshape(a), b)), if a's chain may have b's shape.
+
+    Vela allocates b for its new shape. When f then takes the shape of the chain, b is written and
+    read in bricks of its old one, which may take more room.
+    """
+    if any(x.shape != node.shape for x in node.inputs):
+        return None
+    for chained, other in node.inputs, node.inputs[::-1]:
+        while isinstance(other.op, ir.Reshape | ir.Rescale):
+            other = other.inputs[0]
+        shape = other.shape
+        if not other.inputs or _bricks(shape) <= _bricks(node.shape):
+            continue
+        if any(four_axes(x)[-2:] == four_axes(shape)[-2:] for x in _shapes(chained, node, uses)):
+            return ir.reshape(node.op(*(ir.reshape(x, *shape) for x in node.inputs)), *node.shape)
+    return None
+
+
+def _bricks(shape: Shape) -> int:
+    *pixels, channels = four_axes(shape)
+    return math.prod(pixels) * -(-channels // Limits.brick)
+
+
+def _shapes(x: Node, reader: Node, uses: Uses, links: int = MAX_CHAIN - 1) -> Iterator[Shape]:
+    """Of the operations that a chain through `x` may start with."""
+    run = _fused_run(x, reader, uses)
+    yield from (y.shape for y in run if y.inputs and not y.match(ir.Reshape))
+    if run and links > 1 and isinstance(run[-1].op, _ELEMENTWISE):
+        for operand in run[-1].inputs:
+            yield from _shapes(operand, run[-1], uses, links - 1)
 
 
 def _after_pooling(table: Node[ir.Table]) -> Node:

@@ -17,6 +17,21 @@ from ethosc.importers.onnx.inputs import resolve
 FOLDER = Path(onnx.__file__).parent / "backend/test/data/node"
 # An `expanded` case is another case again, with the op's definition in place of the op.
 CASES = sorted(x.name for x in FOLDER.iterdir() if "_expanded" not in x.name)
+DIFFERENT = {
+    **{
+        f"test_qlinearmatmul_{rank}_int8_{scale}": "ONNX Runtime saturates; the case wraps around"
+        for rank in ("2D", "3D")
+        for scale in ("float16", "float32")
+    },
+    **{
+        f"test_resize_downsample_scales_{mode}_align_corners": "ONNX Runtime aligns whole pixels"
+        for mode in ("linear", "cubic")
+    },
+    **{
+        f"test_top_k_same_values{form}": "equal values may come in any order"
+        for form in ("", "_2d", "_largest")
+    },
+}
 
 
 def _tensors(folder, pattern):
@@ -24,7 +39,15 @@ def _tensors(folder, pattern):
     return [numpy_helper.to_array(onnx.load_tensor(x)) for x in paths]
 
 
-def _imported(model, arrays, weights):
+def load(name):
+    """The model, and its inputs and expected outputs if they are all tensors."""
+    model, folder = onnx.load(FOLDER / name / "model.onnx"), FOLDER / name / "test_data_set_0"
+    if not all(x.type.HasField("tensor_type") for x in (*model.graph.input, *model.graph.output)):
+        return model, None, None
+    return model, _tensors(folder, "input_*.pb"), _tensors(folder, "output_*.pb")
+
+
+def run_imported(model, arrays, weights):
     """An input that must be constant is made so. With `weights`, all but the first are."""
     given = dict(zip((x.name for x in model.graph.input), arrays, strict=True))
     held = list(given)[1:] if weights else []
@@ -44,49 +67,43 @@ def _imported(model, arrays, weights):
 
 
 def outcome(name):
-    """The op, and the reason if the case is refused. Raises if any value is wrong."""
-    model = onnx.load(FOLDER / name / "model.onnx")
-    op = model.graph.node[-1].op_type
-    if not all(x.type.HasField("tensor_type") for x in (*model.graph.input, *model.graph.output)):
-        return op, "an input or output is not a tensor"
-    folder = FOLDER / name / "test_data_set_0"
-    arrays, expected = _tensors(folder, "input_*.pb"), _tensors(folder, "output_*.pb")
+    """The ops, and the reason if the case is refused. Raises if any value is wrong."""
+    model, arrays, expected = load(name)
+    ops = {node.op_type for node in files.nodes_in(model.graph)}
+    if expected is None:
+        return ops, "an input or output is not a tensor"
     reasons = []
     for weights in (False, True) if len(arrays) > 1 else (False,):
         try:
-            results = _imported(model, arrays, weights)
+            results = run_imported(model, arrays, weights)
         except Error as error:
             reasons.append(str(error))
             continue
         for result, wanted in zip(results, expected, strict=True):
-            _compare(result.numpy(), wanted)
-    return op, reasons[-1] if len(reasons) == min(max(len(arrays), 1), 2) else None
+            _compare(name, result.numpy(), wanted)
+    return ops, reasons[-1] if len(reasons) == min(max(len(arrays), 1), 2) else None
 
 
-def _compare(result, wanted):
-    assert result.shape == wanted.shape
+def _compare(name, result, wanted):
+    assert result.shape == wanted.shape, name
     if result.dtype.kind == "f":
         # Every float is computed as float32, so a narrower one differs by its own rounding.
         loose = {"float16": 4e-3, "bfloat16": 2e-2}.get(wanted.dtype.name)
-        assert "float" in wanted.dtype.name
-        np.testing.assert_allclose(result, wanted.astype(float), loose or 1e-3, loose or 2e-5)
+        assert "float" in wanted.dtype.name, name
+        limits = loose or 1e-3, loose or 2e-5
+        np.testing.assert_allclose(result, wanted.astype(float), *limits, err_msg=name)
     else:
-        assert result.dtype == wanted.dtype or "int4" in wanted.dtype.name
-        np.testing.assert_array_equal(result, wanted.astype(result.dtype))
+        assert result.dtype == wanted.dtype or "int4" in wanted.dtype.name, name
+        np.testing.assert_array_equal(result, wanted.astype(result.dtype), name)
 
 
 if __name__ == "__main__":
     counts, ops = collections.Counter(), set()
     for name in CASES:
-        try:
-            op, reason = outcome(name)
-        except Exception as error:
-            counts["wrong"] += 1
-            print("WRONG", name, type(error).__name__, " ".join(str(error).split())[:150])
-            continue
-        counts["refused" if reason else "right"] += 1
+        found, reason = (set(), DIFFERENT[name]) if name in DIFFERENT else outcome(name)
+        counts[kind := "different" if name in DIFFERENT else "refused" if reason else "right"] += 1
         if reason:
-            print("refused", name, reason[:170])
+            print(f"{kind} {name}: {reason}")
         else:
-            ops.add(op)
+            ops |= found
     print(f"onnx {onnx.__version__}: {len(CASES)} cases, {dict(counts)}, {len(ops)} ops")

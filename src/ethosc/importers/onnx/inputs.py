@@ -104,7 +104,10 @@ def _declared(info: onnx.ValueInfoProto) -> Input:
         torch_type(kind.elem_type)
     except UnsupportedNodeError as error:
         raise CompileError(f"input {info.name} cannot be imported: {error}") from None
-    dims = (x.dim_value if x.dim_value > 0 else str(x.dim_param or _OPEN) for x in kind.shape.dim)
+    dims = (
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else str(x.dim_param or _OPEN)
+        for x in kind.shape.dim
+    )
     return Input(info.name, kind.elem_type, tuple(dims) if kind.HasField("shape") else None)
 
 
@@ -155,7 +158,7 @@ def _by_shared_names(inputs: Sequence[Input]) -> list[Input]:
         dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in x.declared or ()]
         if x.shape is not None or x.declared is None or None in dims:
             return x
-        return replace(x, shape=tuple(filter(None, dims)))
+        return replace(x, shape=tuple(dim or 0 for dim in dims))
 
     return list(map(filled, inputs))
 

@@ -52,8 +52,7 @@ def _resize(
         require_small([count, 1 if mode == "nearest" else length])
         at = _coordinates(coordinate_transformation_mode, length, count, factor)
         if mode == "nearest":
-            # What is a tie in exact arithmetic must stay one.
-            nearest = _ROUNDINGS[nearest_mode](at.round(9)).clip(0, length - 1)
+            nearest = _ROUNDINGS[nearest_mode](at).clip(0, length - 1)
             x = take(x, axis, torch.from_numpy(nearest).long())
         else:
             stretch = min(factor, 1.0) if antialias else 1.0
@@ -79,8 +78,8 @@ def _targets(
 
 
 def _coordinates(mode: str, length: int, count: int, scale: float) -> np.ndarray:
-    """Where in the input each output lies."""
-    steps = np.arange(count, dtype=float)
+    """Where in the input each output lies. In float32, which decides ties as runtimes do."""
+    steps = np.arange(count, dtype=np.float32)
     centred = (steps + 0.5) / scale - 0.5
     modes = {
         "half_pixel": centred,

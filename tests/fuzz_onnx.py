@@ -1,0 +1,105 @@
+"""Sends random models through ONNX. Each import is checked against ONNX Runtime, then compiled."""
+
+import argparse
+import io
+import sys
+import traceback
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import torch
+from onnx_models import imported, run_original
+from random_models import draw_case
+from witness import check_each_op, outputs_of
+
+import ethosc
+from ethosc.ir import INT8, INT16
+from ethosc.lower.registry import is_supported
+from ethosc.messages import quiet, summary
+from ethosc.pipeline.options import Options
+from ethosc.pipeline.stages import build
+from ethosc.pipeline.verify import Mismatch
+from ethosc.quantize.config import QuantConfig
+from ethosc.target import resolve
+
+# None stands for the exporter that is built on torch.export. The others trace TorchScript.
+OPSETS = (11, 13, 17, 20, None)
+
+
+def exported(case, opset):
+    """With every dimension open, if it is traced, so that shapes are computed in the graph."""
+    sample = case.samples[0]
+    names = [f"x{index}" for index in range(len(sample))]
+    with quiet():
+        if opset is None:
+            return torch.onnx.export(case.module, sample, input_names=names).model_proto
+        axes = {name: [0] for name in names}
+        torch.onnx.export(
+            case.module, sample, file := io.BytesIO(), input_names=names, dynamic_axes=axes,
+            opset_version=opset, dynamo=False,
+        )  # fmt: skip
+    return onnx.load_from_string(file.getvalue())
+
+
+def outcome(case, opset, compiles=True):
+    """How the case ends, if it ends well. A wrong result or a crash raises."""
+    try:
+        model = exported(case, opset)
+        kept = [int(x.name[1:]) for x in model.graph.input]
+        samples = [tuple(sample[index] for index in kept) for sample in case.samples]
+        wanted = run_original(model, *(x.numpy() for x in samples[1]))
+    except Exception as error:
+        return "not exported", summary(error)
+    try:
+        source = imported(model, samples[0])
+    except ethosc.Error as error:
+        return "refused", str(error)
+    for result, original in zip(source.model.run(samples[1]), wanted, strict=True):
+        assert result.shape == original.shape
+        size = np.abs(original[np.isfinite(original)].astype(float)).max(initial=0)
+        close = np.isclose(result.numpy(), original, 0, 2e-3 * size + 1e-4, equal_nan=True)
+        # Another order of float operations may tip a comparison.
+        assert (~close).sum() <= original.size // 200, f"{(~close).sum()} of {original.size} differ"
+    if not compiles:
+        left = {str(x.origin) for x in source.model.calls if x.inputs and not is_supported(x.op)}
+        return "split" if left else "imported", "; ".join(sorted(left))
+    options = Options(resolve(case.target), quant=QuantConfig(INT16 if case.wide else INT8))
+    try:
+        result = build(source, samples, options, [])
+    except Mismatch:
+        raise
+    except ethosc.Error as error:
+        return "refused", str(error)
+    outputs_of(result, case.target, samples[1:])
+    with torch.no_grad():
+        check_each_op(result, case.target, samples[0])
+    fallbacks = "; ".join(f"{x.place.op}: {x.reason}" for x in result.report.fallbacks)
+    return "split" if fallbacks else "delegated", fallbacks
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--import-only", action="store_true", help="do not compile")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    counts = Counter()
+    for seed in range(arguments.first, arguments.first + arguments.count):
+        case = draw_case(seed)
+        try:
+            kind, reason = outcome(case, OPSETS[seed % len(OPSETS)], not arguments.import_only)
+        except Exception as error:
+            kind, reason = "FAILED", f"{case}\n{''.join(traceback.format_exception(error, limit=-3))}"
+        counts[kind] += 1
+        if reason:
+            print(f"seed {seed} {kind}: {reason}", flush=True)
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return int("FAILED" in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -78,10 +78,12 @@ def test_other_float_types(dtype):
         lambda x, n: n.flip(0),
         lambda x, n: (x * 0 + 1.75).sum(-1, dtype=torch.int32),
         lambda x, n: (x > -9) & torch.arange(8),
-        lambda x, n: torch.where(x > -9, 7, 0),
+        lambda x, n: torch.where(x > -9, 2**33, 0),
+        lambda x, n: x.argmax(1) * 2**30,
+        lambda x, n: n % 5,
     ],
 )
-def test_integer_arithmetic_is_left_to_the_cpu_and_is_exact(function):
+def test_int64_arithmetic_is_left_to_the_cpu_and_is_exact(function):
     samples = [(x, torch.arange(4) + 2**33) for (x,) in samples_for((4, 8))]
     result = built(function, samples)
     assert result.report.fallbacks

@@ -50,8 +50,8 @@ def test_require_npu_makes_it_an_error():
         # The two CPU ops are independent, so they share one gap.
         (lambda x: (x.tanh().sort().values + x).sigmoid() * (x * x).sort(0).values, 2),
         (lambda x: x.reshape(4, 4).sort().values.t().tanh(), 1),
-        (lambda x: torch.gather(x.tanh(), 1, x.argmax(1, True)) + x, 2),
-        (lambda x: torch.atan2(x, x.flip(0)).relu() + 1, 1),
+        (lambda x: torch.gather(x.tanh(), 1, x.tanh().argsort(1)) + x, 2),
+        (lambda x: torch.nextafter(x, x.flip(0)).relu() + 1, 1),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * x, 2),
         (lambda x: x.sort().values, 0),
     ],

@@ -106,10 +106,10 @@ def _upscale(w: Writer, node: Node[ir.Upscale], x: TosaTensor) -> TosaTensor:
     return w.op("RESIZE", inputs, node.shape, node.dtype, ts.ResizeMode.NEAREST)
 
 
-@emits(ir.Gather)
-def _gather(w: Writer, node: Node[ir.Gather], rows: TosaTensor, indices: TosaTensor) -> TosaTensor:
-    inputs = [w.reshape(x, (1, *x.shape)) for x in (rows, indices)]
-    return w.reshape(w.op("GATHER", inputs, (1, *node.shape), node.dtype), node.shape)
+@emits(ir.Gather, ir.Scatter)
+def _indexed(w: Writer, node: Node[Any], *operands: TosaTensor) -> TosaTensor:
+    name, inputs = type(node.op).__name__.upper(), [w.reshape(x, (1, *x.shape)) for x in operands]
+    return w.reshape(w.op(name, inputs, (1, *node.shape), node.dtype), node.shape)
 
 
 @emits(ir.Rescale)

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +56,13 @@ class Scope:
     stays_float: bool = False
 
 
+class Pair(NamedTuple):
+    """The parts of a complex tensor."""
+
+    real: Any
+    imag: Any
+
+
 @dataclass(eq=False, repr=False)
 class Call:
     """One call of an op, standing for its result. Constant arguments are plain tensors."""
@@ -74,6 +81,8 @@ class Call:
     """Needs int16 even in an int8 model."""
     group: Hashable = None
     """Calls of one group share a range."""
+    pair: Pair | None = None
+    """The same result in real calls, if it is complex. Only importing reads it."""
 
     @cached_property
     def inputs(self) -> list[Call]:
@@ -117,6 +126,7 @@ class Call:
             if (call := pending.pop()).scope is None:
                 call.scope = scope
                 pending += call.inputs
+                pending += [part for part in call.pair or () if isinstance(part, Call)]
         return self
 
     @classmethod
@@ -161,12 +171,15 @@ class Call:
     def __mul__(self, other: Any) -> Call:
         return apply(aten.mul.Tensor, self, other)
 
+    def __rsub__(self, other: Any) -> Call:
+        return apply(aten.neg.default, self) + other
+
     __radd__, __rmul__ = __add__, __mul__
 
     def __getstate__(self) -> dict[str, Any]:
         """An ATen op cannot be pickled, so its name is."""
         name = str(self.op) if torch_private.is_overload(self.op) else None
-        return vars(self) | {"op": (name, None if name else self.op)}
+        return vars(self) | {"op": (name, None if name else self.op), "pair": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         name, op = state["op"]

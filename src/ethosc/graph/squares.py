@@ -16,6 +16,7 @@ from ethosc.ir import postorder
 
 _TOTALS = (aten.sum.dim_IntList, aten.mean.dim)
 _FILTERS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default)
+_SCALES = Trait.SELECTS | Trait.JOINS | Trait.LINEAR | Trait.CLAMPS | Trait.WEIGHTED
 
 
 def squared(call: object) -> Call | None:
@@ -46,12 +47,29 @@ def sums_of_squares(model: Model, wanted: Iterable[Call]) -> set[Call]:
         elif call.inputs and all(x in adds_up for x in call.inputs) and _stays_positive(call):
             combines = len(call.inputs) > 1 or call.op in (*_TOTALS, *_FILTERS)
             adds_up[call] = combines or adds_up[call.inputs[0]]
-    return set(steps_to(call for call in wanted if adds_up.get(call)))
+    totals = (call for call in wanted if adds_up.get(call))
+    return set(postorder(totals, lambda call: [] if squared(call) else call.inputs))
 
 
-def steps_to(totals: Iterable[Call]) -> list[Call]:
-    """Sums of squares, and the calls before them as far back as the squares."""
-    return postorder(totals, lambda call: [] if squared(call) else call.inputs)
+def front_end(logarithm: Call) -> set[Call]:
+    """If this is the logarithm of a spectrum, the calls before it, back to the transform's layer.
+
+    Each scales with the signal, and the logarithm shows a quiet one as plainly as a loud one.
+    """
+
+    def inputs(call: Call) -> list[Call]:
+        is_transform = call.has(Trait.WEIGHTED) and not _is_filter(call)
+        scales = call.has(_SCALES) or squared(call) is not None or is_steep(call)
+        passes = call is logarithm or (scales and not is_transform)
+        return [x for x in call.inputs if x.is_float and not x.is_static] if passes else []
+
+    found = postorder([logarithm], inputs)[:-1]
+    is_spectrum = any(map(squared, found)) and not any(x.has(Trait.LOGARITHM) for x in found)
+    return set(found) if is_spectrum else set()
+
+
+def _is_filter(layer: Call) -> bool:
+    return not isinstance(layer.args[1], Call) and bool((layer.args[1] >= 0).all())
 
 
 def _stays_positive(call: Call) -> bool:

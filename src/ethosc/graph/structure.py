@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten, is_dynamic, leaves
-from ethosc.graph.squares import is_steep, squared, sums_of_squares
+from ethosc.graph.squares import front_end, is_steep, squared, sums_of_squares
 from ethosc.graph.traits import Trait
+from ethosc.ir import postorder
+
+_INTEGERS = (torch.int32, torch.int64, torch.bool)
 
 
 class Structure:
@@ -25,6 +28,11 @@ class Structure:
             self.squares = found
             self._find_sources()
         self.sources = set(self.source.values())
+        logarithms = (call for call in model.calls if call.has(Trait.LOGARITHM))
+        self.front_ends = set[Call]().union(*map(front_end, logarithms))
+        """The calls from a transform to the logarithm of its spectrum."""
+        self.angles = _angles(model)
+        """The steps from integer inputs to a sine or a cosine, which are left to the CPU."""
 
     def _find_sources(self) -> None:
         self.source.clear()
@@ -50,9 +58,27 @@ class Structure:
         floats = [bool(call.scope and call.scope.stays_float) for call in (x, user)]
         return self.source.get(x, x) if floats[0] == floats[1] else x
 
+    def reads_as_position(self, x: Call, user: Call) -> bool:
+        """Whether `user` only looks x up, or only moves it for others that do."""
+        if user.has(Trait.LOOKS_UP) and user.dtype != x.dtype:
+            return True
+        if not user.has(Trait.SELECTS) or user in self.model.results:
+            return False
+        return all(self.reads_as_position(user, later) for later in self.model.users[user])
+
+    def preparing(self, computed: Set[Call]) -> set[Call]:
+        """The integer steps from the inputs to any of `computed`. On the NPU, they would be a
+        delegate of their own."""
+        plain: set[Call] = set()
+        for call in self.model.calls:
+            if call.dtype in _INTEGERS and plain.issuperset(call.inputs):
+                plain.add(call)
+        read = (x for call in computed for x in call.inputs if x in plain)
+        return set(postorder(read, lambda call: call.inputs)) if plain else set()
+
     def passes_range(self, call: Call, user: Call) -> bool:
         """Whether `user` gives the same result if `call` is rounded to `user`'s own range."""
-        if not user.is_float or (user.scope and user.scope.stays_float):
+        if not user.is_float or (user.scope and user.scope.stays_float) or user in self.angles:
             return False
         return user.has(Trait.JOINS) or (
             user.has(Trait.SELECTS | Trait.CLAMPS) and user.args[0] is call
@@ -93,12 +119,31 @@ class Structure:
                 leaving[call] = None
         made, found = set(computed), set()
         for call in reversed(leaving):
-            if any(x in made for x in call.inputs):
+            if any(x in made and (x.is_float or not call.has(Trait.LOOKS_UP)) for x in call.inputs):
                 made.add(call)
                 found.add(call)
             elif call.has(Trait.SELECTS) and all(x in inputs or x in found for x in call.inputs):
                 found.add(call)
         return found
+
+
+def _angles(model: Model) -> set[Call]:
+    """A position has no range that calibration could find, and its sine needs all of its digits."""
+    counted: set[Call] = set()
+    for call in model.calls:
+        learned = call.is_float and call.has(Trait.LOOKS_UP)
+        follows = all(x in counted or x.is_static for x in call.inputs) and not learned
+        if not call.quant and (follows if call.inputs else call.dtype in _INTEGERS):
+            counted.add(call)
+    waves = (
+        call
+        for call in model.calls
+        if call.op in (aten.sin.default, aten.cos.default) and call.args[0] in counted
+    )
+    found = postorder(
+        waves, lambda call: [x for x in call.inputs if x.is_float and not x.is_static]
+    )
+    return {call for call in found if not call.is_static}
 
 
 def _only_moves(call: Call) -> bool:

@@ -12,14 +12,29 @@ from torch import Tensor, fx
 
 from ethosc import torch_private
 from ethosc.errors import CompileError, InputError
+from ethosc.graph.expand.complex import COMPLEX, filled, is_complex
 from ethosc.graph.expand.registry import EXPANSIONS
-from ethosc.graph.model import Call, Model, complete, describe, leaves, map_leaves, record
+from ethosc.graph.model import (
+    Call,
+    Model,
+    Pair,
+    aten,
+    complete,
+    describe,
+    leaves,
+    map_leaves,
+    record,
+)
 from ethosc.graph.traits import Trait, has_trait
 from ethosc.ir import postorder
 from ethosc.lower.registry import is_supported
 
 MAX_NODES = 200_000
 MAX_ELEMENTS = 1 << 28
+_MAKES_COMPLEX = (
+    aten.stft.default, aten._fft_r2c.default, aten.complex.default, aten.polar.default,
+    aten.view_as_complex.default, aten.view_as_complex_copy.default,
+)  # fmt: skip
 
 
 def call(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,9 +49,13 @@ def call_like(example: Any, op: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(example, Tensor) and _is_static(example):
         _check_size(example.numel(), str(op))
     args, kwargs = complete(op, args, kwargs)
-    has_calls = any(isinstance(leaf, Call) for leaf in leaves((args, kwargs)))
+    given = leaves((args, kwargs))
+    has_calls = any(isinstance(leaf, Call) for leaf in given)
     if not has_calls and (not has_trait(op, Trait.RANDOM) or op in EXPANSIONS):
         return op(*args, **kwargs)
+    has_complex = op in _MAKES_COMPLEX or any(map(_is_or_names_complex, given))
+    if has_complex and (result := _in_pairs(example, op, args, kwargs)) is not None:
+        return result
     if op in EXPANSIONS and (result := EXPANSIONS[op](op, *args, **kwargs)) is not NotImplemented:
         return result
     if not _is_static(example):
@@ -77,6 +96,25 @@ def replay(
     return ()
 
 
+def _is_or_names_complex(x: Any) -> bool:
+    return x.is_complex if isinstance(x, torch.dtype) else is_complex(x)
+
+
+def _in_pairs(example: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """The op's result, if real calls can compute it."""
+    if op not in COMPLEX:
+        return _decomposed(op, args, kwargs)
+    result = COMPLEX[op](op, *args, **kwargs)
+    if not isinstance(result, Pair | list):
+        return None if result is NotImplemented else result
+    example = example if _is_static(example) else describe(op, args, kwargs)
+    whole = record(op, args, kwargs, example)
+    pairs = [result] if isinstance(result, Pair) else result
+    for each, pair, like in zip(leaves(whole), pairs, leaves(example), strict=True):
+        each.pair = filled(pair, like)
+    return whole
+
+
 def _decomposed(op: Any, args: Any, kwargs: Any) -> Any:
     """What PyTorch defines a composite op as, if all of that has rules."""
     if not torch_private.is_composite(op):
@@ -98,11 +136,20 @@ def _decomposed(op: Any, args: Any, kwargs: Any) -> Any:
     with contextlib.suppress(RuntimeError, CompileError):
         module = torch_private.trace(function, [torch.zeros(x.shape, dtype=x.dtype) for x in calls])
         result = replay(module, calls, step)
-        roots = [leaf for leaf in leaves(result) if isinstance(leaf, Call)]
-        made = postorder(roots, lambda x: [] if x in calls else x.inputs)
-        if all(x in calls or x.is_static or is_supported(x.op) for x in made):
+        given = {*calls, *_real_calls(calls)}
+        made = postorder(_real_calls(result), lambda x: [] if x in given or x.scope else x.inputs)
+        known = (
+            x for x in made if x.inputs and not x.scope and x.op is not aten.view_as_real.default
+        )
+        if all(x in given or x.is_static or is_supported(x.op) for x in known):
             return result
     return None
+
+
+def _real_calls(tree: Any) -> list[Call]:
+    """With the parts of a complex call in its place."""
+    parts = [x.pair or x for x in leaves(tree) if isinstance(x, Call)]
+    return [x for x in leaves(parts) if isinstance(x, Call)]
 
 
 def _check_size(elements: int, maker: str) -> None:

@@ -126,6 +126,20 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
+class Scatter(Op):
+    """A (rows, width) tensor with other rows at such indices. Of equal ones, the last wins."""
+
+    def infer(self, rows: Node, indices: Node, new: Node) -> tuple[Shape, DType]:
+        require(Gather().infer(rows, indices) == (new.shape, new.dtype), "bad scatter")
+        return rows.shape, rows.dtype
+
+    def evaluate(self, rows: np.ndarray, indices: np.ndarray, new: np.ndarray) -> np.ndarray:
+        result = rows.copy()
+        result[indices] = new
+        return result
+
+
+@dataclass(frozen=True)
 class Materialize(Op):
     """No operation, but a demand that its input be stored whole, not a few rows at a time."""
 

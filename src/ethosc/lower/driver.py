@@ -22,7 +22,8 @@ from ethosc.graph.storage import Storage
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT16, INT32
 from ethosc.lower.arithmetic import add, convert
-from ethosc.lower.registry import RULES, Context
+from ethosc.lower.integers import INTEGER_RULES
+from ethosc.lower.registry import RULES, Context, LoweringRule
 from ethosc.lower.squares import Power, lower_step, square
 from ethosc.lower.tables import levels, small_float, tabulate, without_gap
 from ethosc.lower.value import Unsupported, Value
@@ -63,6 +64,13 @@ class Lowering:
         if call.dtype is not None and not call.numel():
             raise Unsupported("its result is empty")
         structure = self.storage.structure
+        if call in structure.angles:
+            raise Unsupported("it makes an angle from a position, which int16 would not hold")
+        if any(x.dtype is not None and x.dtype.is_complex for x in (call, *call.inputs)):
+            raise Unsupported(
+                "it needs a complex tensor whole, and the NPU has only its two parts; take and "
+                "return those, as torch.view_as_real gives them"
+            )
         if call in structure.squares:
             self._powers[call] = self._by_power_rule(call)
             self._attribute(call, self._powers[call].value)
@@ -118,7 +126,8 @@ class Lowering:
         return Value(ir.transpose(node, *np.argsort(order)), quant)
 
     def _by_rule(self, call: Call) -> Value:
-        rule = RULES.get(call.op)
+        on_integers = call.op in INTEGER_RULES and _is_on_integers(call)
+        rule = LoweringRule(INTEGER_RULES[call.op], "") if on_integers else RULES.get(call.op)
         if rule is None:
             if call.has(Trait.POINTWISE) and all(x.is_float for x in [call, *call.inputs]):
                 raise Unsupported("it runs on the NPU only as a function of one tensor")
@@ -128,16 +137,12 @@ class Lowering:
         has_bytes = any(x.dtype == torch.uint8 for x in [call, *call.inputs])
         has_indices = any(x.dtype in _INDEX_TYPES for x in call.inputs)
         has_indices |= call.dtype in _INDEX_TYPES and not call.has(Trait.COUNTS)
-        if (has_indices and not call.has(Trait.INTEGERS)) or (
+        if (has_indices and not (on_integers or call.has(Trait.INTEGERS))) or (
             has_bytes and not call.has(Trait.MOVES)
         ):
-            raise Unsupported("the NPU does arithmetic on quantized tensors, not on integers")
-
-        positions = call.args[1:] if call.has(Trait.LOOKS_UP) else ()
-        if any(
-            x.dtype == torch.int64 and not self.has(x) and all(x is not y for y in positions)
-            for x in call.inputs
-        ):
+            raise Unsupported("the NPU does this on quantized tensors, not on integers")
+        longs = (x for x in call.inputs if x.dtype == torch.int64)
+        if not all(self._fits_int32(x, call) for x in longs):
             raise Unsupported("the NPU has no int64")
 
         context = self._context(call)
@@ -156,6 +161,11 @@ class Lowering:
         if quant is None and not call.is_float:
             raise Unsupported(f"the NPU has no {call.dtype}")
         return result
+
+    def _fits_int32(self, x: Call, user: Call) -> bool:
+        """An int64 does if the NPU has made it, or if it is a position in a tensor."""
+        structure = self.storage.structure
+        return (self.has(x) and x not in self.inputs) or structure.reads_as_position(x, user)
 
     def _context(self, call: Call) -> Context:
         quant, weights = self.storage.of(call), self.storage.weights.get(call)
@@ -221,6 +231,13 @@ class Lowering:
         if function.steps is not None:
             results = without_gap(results, function.steps, quant)
         return tabulate(function.source, results, quant, exactly=exactly)
+
+
+def _is_on_integers(call: Call) -> bool:
+    dtypes = {x.dtype for x in call.inputs}
+    counts = call.has(Trait.COUNTS) and dtypes == {torch.bool}
+    dtypes.add(call.dtype)
+    return not counts and dtypes != {torch.bool} and dtypes <= {*_INDEX_TYPES, torch.bool}
 
 
 def _arguments(call: Call, computed: Callable[[Call], Any]) -> tuple[Any, Any]:

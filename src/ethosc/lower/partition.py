@@ -65,7 +65,7 @@ def _stages(structure: Structure, reasons: Mapping[Call, str]) -> dict[Call, tup
     model = structure.model
     on_cpu = {*reasons, *model.inputs}
     if reasons:
-        on_cpu |= structure.moved_on_cpu(reasons.keys())
+        on_cpu |= structure.moved_on_cpu(reasons.keys()) | structure.preparing(reasons.keys())
     stages: dict[Call, tuple[int, bool]] = {}
     for call in model.calls:
         on_npu = call not in on_cpu

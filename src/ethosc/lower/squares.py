@@ -150,14 +150,17 @@ def _filter(ctx: Context, x: Power, weight: np.ndarray, bias: Any, *geometry: An
     taken = ir.ShiftLeft()(wide, ir.scalar(unit.bit_length() - 1, wide))
     low = ir.Rescale(0, Requant.unit(INT16))(_plus(node, taken, -1))
 
-    def layer(half: Node, worth: float, out: float) -> Node:
+    def layer(half: Node, worth: float, out: float, nudge: float = 0.0) -> Node:
         context = replace(ctx, quant=QParams(out, 0, INT32), weights=None)
         source = Value(half, QParams(worth, 0, INT16))
-        return RULES[ctx.op].lower(context, source, weight, None, *geometry).node
+        offsets = np.full(len(weight), nudge * out)
+        return RULES[ctx.op].lower(context, source, weight, offsets, *geometry).node
 
     # A layer cannot fill the top bits of its result.
     coarse = layer(high, x.step * unit, step * 8)
-    both = _plus(ir.ShiftLeft()(coarse, ir.scalar(3, coarse)), layer(low, x.step, step))
+    # To a logarithm, a faint sound is far nearer to one step than to silence, so it is rounded up.
+    fine = layer(low, x.step, step, 0.45)
+    both = _plus(ir.ShiftLeft()(coarse, ir.scalar(3, coarse)), fine)
     result = Power(_int32(ir.Maximum()(both, ir.scalar(0, both)), step), INT32.max)
     # Padding has no offset, so near a border the offsets add up to less.
     by_channel = (-1, *[1] * (weight.ndim - 2))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.model import INPUT, Call, aten, is_dynamic
-from ethosc.graph.squares import is_steep, squared, steps_to
+from ethosc.graph.squares import is_steep
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.lower.registry import is_supported
@@ -43,9 +43,8 @@ def plan(structure: Structure) -> dict[Call, RangeSpec]:
     margins: dict[Call, float] = {}
     whole: set[Call] = set()
     for call in model.calls:
-        if call.has(Trait.LOGARITHM) and (total := structure.source.get(call)) in structure.squares:
-            # A logarithm shows the quietest terms as plainly as the loudest.
-            wide.update(filter(None, map(squared, steps_to([total]))))
+        if call in structure.front_ends:
+            wide.update([call, *_before(call, lambda x: x.has(Trait.LINEAR), structure)])
         elif is_steep(call):
             wide |= _before(call, lambda x: x.has(Trait.LINEAR | Trait.CLAMPS), structure)
         elif call.has(Trait.SOFTMAX):
@@ -86,6 +85,8 @@ def range_owners(structure: Structure) -> dict[Call, Call]:
     on_cpu = _moved_on_cpu(structure)
     for call in model.calls:
         if not call.is_float or call.is_static or structure.is_unrounded(call):
+            continue
+        if structure.angles.issuperset([call, *model.users[call]]) and call not in model.results:
             continue
         sharers = [x for source in dict.fromkeys(call.inputs) for x in waiting.pop(source, [])]
         user = model.only_user(call)

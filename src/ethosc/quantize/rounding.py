@@ -48,8 +48,10 @@ def rounded_layers(model: Model) -> list[Layer]:
 
 
 def own_layers(model: Model) -> list[Layer]:
-    """Weights that several calls share must stay the same in all, and so are left out."""
-    layers = rounded_layers(model)
+    """Weights that several calls share must stay the same in all, and so are left out. So is an
+    audio front end, where a bias that mends the loud frames would drown the quiet ones."""
+    front_ends = Structure(model).front_ends
+    layers = [layer for layer in rounded_layers(model) if layer.call not in front_ends]
     uses = Counter(layer.call.args[1].data_ptr() for layer in layers)
     own = (layer for layer in layers if uses[layer.call.args[1].data_ptr()] == 1)
     return [layer for layer in own if not layer.is_transposed and layer.weight.isfinite().all()]

@@ -2,9 +2,15 @@
 
 from ethosc.graph.expand import (  # noqa: F401
     arithmetic,
+    binary,
+    complex,
+    fourier,
+    indexing,
     layers,
     matmul,
     norms,
+    patches,
+    products,
     quantized,
     recurrent,
     reductions,

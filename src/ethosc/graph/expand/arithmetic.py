@@ -32,11 +32,23 @@ def _unexpanded(x: Any) -> Any:
 def _broadcasting(op: Any, *args: Any, **kwargs: Any) -> Any:
     """The NPU broadcasts for free, so an operand need not be expanded first."""
     shape = torch.broadcast_shapes(*(x.shape for x in args if isinstance(x, Call | Tensor)))
-    return broadcast(apply(op, *map(_unexpanded, args), **kwargs), tuple(shape))
+    result = apply(op, *map(_unexpanded, args), **kwargs)
+    if isinstance(result, Call) and result.is_float:
+        counts = [x for x in result.inputs if x.dtype in (torch.int32, torch.int64)]
+        floats = {id(x): apply(aten._to_copy.default, x, dtype=result.dtype) for x in counts}
+        if floats:
+            result = apply(op, *(floats.get(id(x), x) for x in result.args), **kwargs)
+    return broadcast(result, tuple(shape))
 
 
 @expands(aten.add.Tensor, aten.add.Scalar)
 def _add(op: Any, a: Any, b: Any, alpha: float = 1) -> Any:
+    # A decoder's every layer adds `arange(1)` to the position, and all can read the same input.
+    for x, other in (a, b), (b, a):
+        is_index = isinstance(x, Call) and x.dtype == torch.int64 and x.numel() == 1
+        is_zero = isinstance(other, Tensor) and other.numel() == 1 and not other.any()
+        if is_index and is_zero and other.dtype == x.dtype and alpha == 1:
+            return x.reshape(*[1] * max(x.ndim, other.ndim))
     return _broadcasting(aten.add.Tensor, a, b, alpha=alpha)
 
 

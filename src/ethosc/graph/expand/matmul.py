@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -24,7 +25,34 @@ def matmul(op: Any, a: Any, b: Any) -> Any:
     if not is_dynamic(a) and (matrix := _one_matrix(a)) is not None:
         product = apply(aten.linear.default, b.transpose(-1, -2), matrix)
         return product.transpose(-1, -2).reshape(*shape)
+    if a.ndim == b.ndim and a.shape[-3:-2] == b.shape[-3:-2] and (heads := _unrepeated(b)):
+        return _by_groups(a, heads).reshape(*shape)
     return apply(aten.matmul.default, a, b)
+
+
+def _unrepeated(x: Any) -> Call | None:
+    """What x repeats each head of, as grouped-query attention does with its keys and values."""
+    if not isinstance(x, Call) or x.ndim < 3 or x.quant:
+        return None
+    if x.op is aten.permute.default and x.args[1] == [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]:
+        heads = _unrepeated(x.args[0])
+        return heads and heads.transpose(-1, -2)
+    grown = x.args[0] if x.op is aten.reshape.default else None
+    if grown is None or grown.op is not aten.expand.default or grown.quant:
+        return None
+    heads = grown.args[0]
+    wanted = (*x.shape[:-3], *heads.shape[-4:-3], 1, *x.shape[-2:])
+    same = heads.shape == wanted and heads.numel() * grown.shape[-3] == x.numel()
+    if not same or heads.ndim != x.ndim + 1:
+        return None
+    return heads.reshape(*heads.shape[:-3], *x.shape[-2:])
+
+
+def _by_groups(a: Any, heads: Any) -> Any:
+    """The heads of `a` that share one of `heads` are more rows of one product."""
+    rows = a.reshape(*a.shape[:-3], heads.shape[-3], -1, a.shape[-1])
+    product = matmul(aten.matmul.default, rows, heads)
+    return product.reshape(*product.shape[:-3], *a.shape[-3:-1], heads.shape[-1])
 
 
 def _one_matrix(x: Any) -> Any:
@@ -61,10 +89,8 @@ def _attention(
     *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Any:  # fmt: skip
     """With constant, causal or computed masks. Every row must leave a position unmasked."""
-    if enable_gqa and (repeats := query.shape[-3] // key.shape[-3]) > 1:
-        heads = torch.arange(query.shape[-3]) // repeats
-        key, value = (apply(aten.index_select.default, x, -3, heads) for x in (key, value))
-    scores = matmul(op, query, key.transpose(-1, -2))
+    product = _by_groups if enable_gqa else functools.partial(matmul, op)
+    scores = product(query, key.transpose(-1, -2))
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -78,4 +104,4 @@ def _attention(
     weights = apply(aten.softmax.int, scores, -1)
     if dropout_p:
         weights = apply(aten.dropout.default, weights, dropout_p, True)
-    return matmul(op, weights, value)
+    return product(weights, value)

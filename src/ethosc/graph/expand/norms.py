@@ -8,7 +8,7 @@ import torch
 
 from ethosc.graph.expand.arithmetic import affine, unit_length
 from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS
-from ethosc.graph.expand.registry import expands
+from ethosc.graph.expand.registry import expands, widened
 from ethosc.graph.expand.shapes import broadcast
 from ethosc.graph.model import Call, apply, aten
 
@@ -80,15 +80,37 @@ def _native_batch_norm(op: Any, *args: Any) -> Any:
     return _with_statistics(*tensors, eps), *apply(op, *args)[1:]  # type: ignore[call-arg]
 
 
+@expands(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm_in_either_mode(op: Any, *args: Any) -> Any:
+    """In eval mode, or with no running statistics."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if not training:
+        return _with_statistics(x, weight, bias, mean, variance, eps), *apply(op, *args)[1:]
+    if mean is not None:
+        return NotImplemented
+    statistics = _statistics(x, [0, *range(2, x.ndim)], eps)
+    result = _batch_norm(op, x, weight, bias, None, None, training, momentum, eps, False)
+    return result, *(s.reshape(-1) for s in statistics)
+
+
+def _statistics(x: Any, dims: list[int], eps: float) -> tuple[Any, Any]:
+    """The mean and the inverse of the deviation, which a norm may return as well."""
+    variance = widened(apply(aten.var.correction, x, dims, correction=0, keepdim=True))
+    return apply(aten.mean.dim, x, dims, True), apply(aten.rsqrt.default, variance + eps)
+
+
 @expands(aten.native_layer_norm.default)
-def _native_layer_norm(op: Any, *args: Any) -> Any:
-    return _layer_norm(op, *args), *apply(op, *args)[1:]
+def _native_layer_norm(op: Any, x: Any, sizes: Any, weight: Any, bias: Any, eps: float) -> Any:
+    statistics = _statistics(x, list(range(-len(sizes), 0)), eps)
+    return _layer_norm(op, x, sizes, weight, bias, eps), *statistics
 
 
 @expands(aten.native_group_norm.default)
 def _native_group_norm(op: Any, *args: Any) -> Any:
     x, weight, bias, *_, groups, eps = args
-    return _group_norm(op, x, groups, weight, bias, eps), *apply(op, *args)[1:]
+    statistics = _statistics(x.reshape(x.shape[0], groups, -1), [2], eps)
+    result = _group_norm(op, x, groups, weight, bias, eps)
+    return result, *(each.reshape(-1, groups) for each in statistics)
 
 
 @expands(aten._softmax.default, aten._safe_softmax.default, aten.special_softmax.default)

@@ -6,7 +6,6 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ethosc.graph.expand.parts import cat as cat
 from ethosc.graph.expand.parts import narrow
@@ -62,6 +61,14 @@ def _reshape(op: Any, x: Any, *args: Any) -> Any:
 @expands(aten.permute, aten.permute_copy)
 def _permute(op: Any, x: Call, dims: list[int]) -> Any:
     return x.permute(*dims)
+
+
+@expands(aten.movedim.int)
+def _move_axis(op: Any, x: Call, source: int, destination: int) -> Any:
+    order = list(range(x.ndim))
+    if order:
+        order.insert(destination % x.ndim, order.pop(source))
+    return x.permute(*order)
 
 
 @expands(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
@@ -186,10 +193,3 @@ def _channel_shuffle(op: Any, x: Call, groups: int) -> Any:
 def _triangle(op: Any, x: Call, diagonal: int) -> Any:
     keep = op(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)
     return apply(aten.where.self, keep, x, torch.zeros((), dtype=x.dtype))
-
-
-@expands(aten.index.Tensor)
-def _index(op: Any, x: Any, indices: list[Any]) -> Any:
-    if all(index is None or isinstance(index, Tensor) for index in indices):
-        return apply(op, x, indices)
-    return NotImplemented

@@ -54,15 +54,22 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
         if x.kind is InputKind.CONSTANT_TENSOR else x
         for x in signature.input_specs
     ]  # fmt: skip
+    # It fails on a tensor that has a second, unread name, as a Hugging Face cache does.
+    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+    unread = {x.target for x in inputs if x.kind is InputKind.BUFFER and x.arg.name not in read}
+    state_dict, constants = (
+        {name: x.clone() if name in unread else x for name, x in stored.items()}
+        for stored in (program.state_dict, program.constants)
+    )
     return ExportedProgram(
         program.graph_module,
         program.graph,
         ExportGraphSignature(inputs, signature.output_specs),
-        program.state_dict,
+        state_dict,
         program.range_constraints,
         program.module_call_graph,
         program.example_inputs,
-        program.constants,
+        constants,
         verifiers=program.verifiers,
     ).run_decompositions({})
 

@@ -3,6 +3,7 @@
 from ethosc.lower.rules import (  # noqa: F401
     convolution,
     elementwise,
+    indexing,
     matmul,
     movement,
     norms,

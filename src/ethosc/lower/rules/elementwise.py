@@ -9,7 +9,7 @@ import torch
 
 from ethosc import ir
 from ethosc.graph.model import aten
-from ethosc.graph.qparams import MASK, QParams
+from ethosc.graph.qparams import INDEX, MASK, QParams
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, INT32
 from ethosc.lower import arithmetic
@@ -140,6 +140,8 @@ def where(ctx: Context, mask: Operand, a: Operand, b: Operand) -> Value:
 @lowers(aten._to_copy.default, traits=Trait.INTEGERS)
 def cast(ctx: Context, x: Value, **_: Any) -> Value:
     """Of indices. Other casts are functions of one tensor."""
+    if x.quant is MASK and ctx.quant == INDEX:
+        return convert(x, INDEX)
     if x.dtype is not INT32 or ctx.dtype == torch.bool:
         raise Unsupported("only masks and indices are cast to integers on the NPU")
     if ctx.dtype in (torch.int32, torch.int64):

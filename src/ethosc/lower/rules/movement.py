@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from ethosc import ir
-from ethosc.graph.model import aten, leaves, map_leaves
+from ethosc.graph.model import aten, map_leaves
 from ethosc.graph.traits import Trait
 from ethosc.ir import Node
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.registry import Context, lowers
-from ethosc.lower.value import Unsupported, Value
+from ethosc.lower.value import Value
 
 _VIEW = Trait.SELECTS | Trait.MOVES | Trait.INTEGERS
 
@@ -57,37 +57,11 @@ def pad(ctx: Context, x: Value, widths: list[int], value: float) -> Value:
     return x
 
 
-@lowers(aten.embedding.default, traits=Trait.INTEGERS | Trait.LOOKS_UP, needs="gather")
-def embedding(ctx: Context, table: Value | np.ndarray, indices: Any, *_: Any) -> Value:
-    """int64 indices are cast to int32 on the CPU."""
-    return _gather(ctx, table, 0, indices)
-
-
-@lowers(aten.index_select.default, traits=Trait.SELECTS | Trait.INTEGERS | Trait.LOOKS_UP)
-def index_select(ctx: Context, x: Value | np.ndarray, dim: int, indices: Any) -> Value:
-    """Indices that are computed at run time need the U85."""
-    return _gather(ctx, x, dim, indices)
-
-
-def _gather(ctx: Context, x: Value | np.ndarray, dim: int, indices: Value | np.ndarray) -> Value:
-    if not isinstance(x, Value):
-        x = Value.constant(x, ctx.out)
-    dim %= x.rank
-    if not isinstance(indices, Value):
-        return x.moved(ir.take, dim, indices.ravel()).reshape(*ctx.shape)
-    if not ctx.limits.gather:
-        raise Unsupported("this chip cannot read at indices that are computed at run time")
-    first = x.move_axis(dim, 0)
-    rows = ir.Gather()(ir.reshape(first.node, x.shape[dim], -1), ir.reshape(indices.node, -1))
-    chosen = Value(rows, x.quant).reshape(-1, *first.shape[1:])
-    return chosen.move_axis(0, dim).reshape(*ctx.shape)
-
-
 @lowers(
     aten.expand.default, aten.flip.default, aten.roll.default, aten.repeat.default,
     aten.tile.default, aten.repeat_interleave.self_int, aten.unfold.default,
     aten.unfold_copy.default, aten.diagonal.default, aten.diagonal_copy.default, aten.rot90.default,
-    aten.index.Tensor, aten.gather.default, aten.take.default, aten.pad.default,
+    aten.pad.default,
     aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default,
     aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default,
     aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d,
@@ -95,12 +69,7 @@ def _gather(ctx: Context, x: Value | np.ndarray, dim: int, indices: Value | np.n
     traits=Trait.SELECTS | Trait.INTEGERS,
 )  # fmt: skip
 def rearrange(ctx: Context, x: Value, *args: Any, **kwargs: Any) -> Value:
-    """Any indices must be constant.
-
-    The op is run in PyTorch on the positions of x's elements, which shows where each one goes.
-    """
-    if not isinstance(x, Value) or any(isinstance(leaf, Value) for leaf in leaves(args)):
-        raise Unsupported("its indices are computed at run time")
+    # The op is run in PyTorch on the positions of x's elements, which shows where each one goes.
     args = map_leaves(lambda a: torch.from_numpy(a) if isinstance(a, np.ndarray) else a, args)
     # Resizing works out positions in the type of its input, so float32 is kept while it is exact.
     dtype = torch.float32 if x.node.size <= 2**24 else torch.float64

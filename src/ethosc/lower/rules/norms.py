@@ -16,7 +16,7 @@ from ethosc.lower.arithmetic import add, multiply, total, widen
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.rules.reductions import axes_of, centre, count_of, sum_of_squares, variance
 from ethosc.lower.tables import exponential, levels, of_total
-from ethosc.lower.value import Value
+from ethosc.lower.value import Unsupported, Value
 
 # exp() of less than minus this is 0 in int16.
 EXP_RANGE = 11.2
@@ -94,6 +94,8 @@ def _over_root(
     x: Value, mean_square: Value, most: int, count: int, eps: float, source: QParams, out: QParams
 ) -> Value:
     """x / sqrt(mean_square + eps), for rows down to a quarter of one of `source`'s steps."""
+    if eps < 0:
+        raise Unsupported("its eps is negative, so its result may not be a number")
     smallest = (source.scale / 4) ** 2 + eps
     if source.dtype is INT8:
         quant = QParams.covering(0, smallest**-0.5, INT16)

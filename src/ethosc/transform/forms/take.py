@@ -206,6 +206,6 @@ def copy_forms(node: Node, limits: Limits) -> Iterator[Form]:
         yield "fewer axes", partial(build, _merged_axes(node) or _widths(node))
 
 
-@native(ir.Gather)
+@native(ir.Gather, ir.Scatter)
 def gather_is_native(node: Node[ir.Gather], limits: Limits) -> bool:
     return limits.gather

@@ -32,7 +32,10 @@ WORKAROUNDS = (
     # One rule may bring about what another avoids, so these run together until none applies.
     Workaround(rescales.merge_through_int32, (ir.Rescale,)),
     Workaround(rescales.widen_as_product, (ir.Rescale,), lambda limits: limits.scales_every_result),
-    Workaround(folding.copy_slices, (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Upscale, ir.Gather)),
+    Workaround(
+        folding.copy_slices,
+        (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Upscale, ir.Gather, ir.Scatter),
+    ),
     Workaround(folding.copy_before_rescale, (ir.Rescale, ir.Add)),
     Workaround(folding.copy_joined, (ir.Concat, ir.Pad)),
     Workaround(folding.copy_rescaled_parts, (ir.Concat, ir.Pad)),

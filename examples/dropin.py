@@ -1,10 +1,14 @@
-"""A script for ExecuTorch's Arm backend, with only its two Arm imports changed. They were:
+"""The script that started ethosc, with only its two Arm imports changed. They were:
 
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
 
-It writes dropin.pte in the current folder.
+It follows the report at https://github.com/pytorch/executorch/issues/16779, where this mean stayed
+on the CPU. It writes the quantized program, the .pte and partitioner.log into out_dropin/.
 """
+
+import logging
+from pathlib import Path
 
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -17,6 +21,13 @@ from ethosc import (
     EthosUQuantizer,
     get_symmetric_quantization_config,
 )
+
+folder = Path("out_dropin")
+folder.mkdir(exist_ok=True)
+
+log = logging.getLogger("executorch.backends.arm.tosa.partitioner")
+log.setLevel(logging.INFO)
+log.addHandler(logging.FileHandler(folder / "partitioner.log", mode="w"))
 
 
 class Mean(torch.nn.Module):
@@ -38,9 +49,9 @@ quantizer = EthosUQuantizer(spec)
 quantizer.set_global(get_symmetric_quantization_config())
 
 prepared = prepare_pt2e(torch.export.export(model, inputs).module(), quantizer)
-for brightness in torch.linspace(0.25, 1.5, 16):
-    prepared(inputs[0] * brightness)
+prepared(*inputs)
 quantized = torch.export.export(convert_pt2e(prepared), inputs)
+torch.export.save(quantized, folder / "mean.pt2")
 
 edge = to_edge_transform_and_lower(
     quantized,
@@ -48,4 +59,4 @@ edge = to_edge_transform_and_lower(
     compile_config=EdgeCompileConfig(_check_ir_validity=True),
 )
 program = edge.to_executorch(config=ExecutorchBackendConfig(extract_delegate_segments=False))
-save_pte_program(program, "dropin.pte")
+save_pte_program(program, str(folder / "mean.pte"))

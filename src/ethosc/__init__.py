@@ -8,12 +8,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ethosc.errors import Error
+from ethosc.messages import hushed
 
 if TYPE_CHECKING:
     from ethosc.api import compile
     from ethosc.dropin.config import (
+        QuantizationConfig,
+        get_symmetric_a8w4_quantization_config,
         get_symmetric_a16w8_quantization_config,
         get_symmetric_quantization_config,
+        get_uint8_io_quantization_config,
     )
     from ethosc.dropin.partitioner import EthosUPartitioner
     from ethosc.dropin.quantizer import EthosUQuantizer
@@ -25,9 +29,12 @@ _HOMES = {
     "EthosUCompileSpec": "dropin.spec",
     "EthosUPartitioner": "dropin.partitioner",
     "EthosUQuantizer": "dropin.quantizer",
+    "QuantizationConfig": "dropin.config",
     "compile": "api",
+    "get_symmetric_a8w4_quantization_config": "dropin.config",
     "get_symmetric_a16w8_quantization_config": "dropin.config",
     "get_symmetric_quantization_config": "dropin.config",
+    "get_uint8_io_quantization_config": "dropin.config",
     "simulate": "runtime",
     "validate": "validation",
 }
@@ -37,9 +44,12 @@ __all__ = [
     "EthosUCompileSpec",
     "EthosUPartitioner",
     "EthosUQuantizer",
+    "QuantizationConfig",
     "compile",
+    "get_symmetric_a8w4_quantization_config",
     "get_symmetric_a16w8_quantization_config",
     "get_symmetric_quantization_config",
+    "get_uint8_io_quantization_config",
     "simulate",
     "validate",
 ]
@@ -50,7 +60,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"ethosc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ethosc' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ethosc.{_HOMES[name]}"), name)
+    # torchao and ExecuTorch log warnings as they load.
+    with hushed():
+        return getattr(importlib.import_module(f"ethosc.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

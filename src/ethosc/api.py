@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ethosc import torch_private
 from ethosc.data.samples import SampleReader
 from ethosc.errors import InputError
 from ethosc.importers import import_model
 from ethosc.pipeline import diagnostics
+from ethosc.pipeline.feeding import samples_for
 from ethosc.pipeline.options import PRECISIONS, Options, Progress, byte_count, choice, number
 from ethosc.pipeline.result import Result
 from ethosc.pipeline.stages import build
@@ -23,6 +25,7 @@ from ethosc.tune import Goal
 _IS_NHWC = {"model": False, "nchw": False, "nhwc": True}
 
 
+@torch_private.without_autocast()
 def compile(
     model: Any,
     calibration: Any = None,
@@ -95,7 +98,7 @@ def compile(
     notes: list[str] = []
     data = SampleReader(calibration, notes, mean=mean, std=std)
     source = import_model(model, example_inputs, data, notes)
-    samples = (sample.inputs for sample in data.read(source.signature.arguments))
+    samples = (sample.inputs for sample in samples_for(source, data, options.state))
     artifact = build(source, samples, options, notes).artifact
     diagnostics.warn(artifact.report)
     return Result(artifact)

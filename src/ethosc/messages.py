@@ -1,35 +1,137 @@
-"""What the user is told while loading, and what they are spared."""
+"""What the user is told while loading, and what they are spared.
+
+Standard output, logging and warnings belong to the whole process. While any thread is hushed,
+each of them asks which thread is speaking, and treats the others as it did before.
+"""
 
 import contextlib
-import io
 import logging
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
 
-# The settings that `quiet` changes belong to the whole process.
-_QUIET = threading.RLock()
+_HUSHED = ContextVar("hushed", default=False)
+_TO_STDERR = ContextVar("to_stderr", default=False)
+_TRACING = threading.RLock()
+
+
+class _Stream:
+    """A library that is imported meanwhile may keep this for good, so it works at any time."""
+
+    def __init__(self, stream: Any, *, is_stdout: bool) -> None:
+        self._stream, self._is_stdout = stream, is_stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if _HUSHED.get():
+            return len(text)
+        if self._is_stdout and _TO_STDERR.get():
+            with _setting(_TO_STDERR, False):
+                return sys.stderr.write(text)
+        return self._stream.write(text)
+
+
+class _WhenHushed(type):
+    def __subclasscheck__(cls, _: type) -> bool:
+        return _HUSHED.get()
+
+
+class _HushedWarning(Warning, metaclass=_WhenHushed):
+    """As a filter's category, it matches every warning of a hushed thread, and no other."""
+
+
+class _Hooks:
+    """In place from when the first thread needs them until the last is done."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                for hook in _own_stream("stdout"), _own_stream("stderr"), _own_logs():
+                    self._undo.enter_context(hook)
+                self._undo.callback(_remove_filter)
+            self._users += 1
+            warnings.filterwarnings("ignore", category=_HushedWarning)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+_HOOKS = _Hooks()
+
+
+@contextlib.contextmanager
+def _own_stream(name: str) -> Iterator[None]:
+    original = getattr(sys, name)
+    stream = _Stream(original, is_stdout=name == "stdout")
+    if original is not None:
+        setattr(sys, name, stream)
+    yield
+    # Another thread may have redirected it since.
+    if getattr(sys, name) is stream:
+        setattr(sys, name, original)
+
+
+@contextlib.contextmanager
+def _own_logs() -> Iterator[None]:
+    original = logging.getLogRecordFactory()
+
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = original(*args, **kwargs)
+        if _HUSHED.get():
+            record.levelno = logging.NOTSET - 1  # below the level of any handler
+        return record
+
+    logging.setLogRecordFactory(make_record)
+    yield
+    if logging.getLogRecordFactory() is make_record:
+        logging.setLogRecordFactory(original)
+
+
+def _remove_filter() -> None:
+    filters: Any = warnings.filters
+    with contextlib.suppress(ValueError):
+        filters.remove(("ignore", None, _HushedWarning, None, 0))
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """Drops what this thread prints, logs and warns of."""
+    with _HOOKS, _setting(_HUSHED, True):
+        yield
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Keep torch's logs, warnings and printed graphs off the terminal.
+    """`hushed`, for torch's tracing, which must be done by one thread at a time."""
+    with _TRACING, hushed():
+        yield
 
-    One thread at a time is let in, which is also what torch's tracing needs.
-    """
-    sink = io.StringIO()
-    with (
-        _QUIET,
-        warnings.catch_warnings(action="ignore"),
-        contextlib.redirect_stdout(sink),
-        contextlib.redirect_stderr(sink),
-    ):
-        level = logging.root.manager.disable
-        logging.disable(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            logging.disable(level)
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """For what this thread writes to standard output."""
+    with _HOOKS, _setting(_TO_STDERR, True):
+        yield
 
 
 def note(notes: list[str], text: str) -> None:

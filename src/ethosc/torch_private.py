@@ -1,11 +1,13 @@
 """The one user of torch's private and experimental APIs."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the ops that a PT2E program names
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -73,8 +75,15 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> tor
     return make_fx(torch.func.functionalize(function))(*examples)
 
 
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """As a decorator, torch's own class would share what it restores between threads."""
+    with torch.autocast("cpu", enabled=False):
+        yield
+
+
 def fake_mode() -> Any:
-    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
 
 def clear_tracing_cache() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ethosc import torch_private
 from ethosc.data.samples import SampleReader
 from ethosc.errors import CompileWarning, InputError
 from ethosc.export.artifact import Delegate
@@ -24,6 +25,7 @@ from ethosc.importers import Source, import_model
 from ethosc.ir import INT16, DType
 from ethosc.lower.program import Partition
 from ethosc.pipeline.evaluator import as_array
+from ethosc.pipeline.feeding import samples_for
 from ethosc.pipeline.findings import blamed
 from ethosc.pipeline.options import Options, Progress
 from ethosc.pipeline.result import Result
@@ -83,6 +85,7 @@ class _File:
 
 
 @torch.no_grad()
+@torch_private.without_autocast()
 def validate(
     model: Any,
     compiled: Result | ModelFile,
@@ -107,15 +110,13 @@ def validate(
         mean, std = metadata.pixels
     reader = SampleReader(data, notes, mean=mean, std=std, labels=labels)
     source = import_model(model, example_inputs, reader, notes)
-    signature, samples = source.signature, reader.read(source.signature.arguments)
+    ties = {x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None}
+    signature, samples = source.signature, samples_for(source, reader, ties)
     if metadata:
         signature = replace(
             signature, images=metadata.images, nhwc=metadata.nhwc, pixels=metadata.pixels
         )
     if stream:
-        ties = {
-            x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None
-        }
         if not ties and not signature.own_state:
             raise InputError("there is no state to feed back: compile the model with --state")
         signature = signature.with_state(dict[str | int, str | int](ties.items()))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from arm_script import SPEC, int8_quantizer, lowered, quantized, simulated, small_cnn
 from executorch.exir import (
     EdgeCompileConfig,
     ExecutorchBackendConfig,
@@ -27,38 +28,6 @@ from ethosc import (
     get_symmetric_quantization_config,
 )
 from ethosc.runtime import read_program
-
-SPEC = EthosUCompileSpec("ethos-u55-128")
-
-
-def int8_quantizer(**options):
-    return EthosUQuantizer(SPEC).set_global(get_symmetric_quantization_config(**options))
-
-
-def quantized(model, samples, quantizer):
-    prepared = prepare_pt2e(
-        torch.export.export(model, samples[0]).module(check_guards=False), quantizer
-    )
-    for sample in samples:
-        prepared(*sample)
-    return torch.export.export(convert_pt2e(prepared), samples[0])
-
-
-def lowered(program, spec=SPEC):
-    partitioner = EthosUPartitioner(spec)
-    edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
-    return edge, partitioner.reports[0]
-
-
-def simulated(edge, sample):
-    return ethosc.simulate(edge.to_executorch().buffer, [x.numpy() for x in sample])
-
-
-def small_cnn():
-    torch.manual_seed(0)
-    stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
-    head = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Dropout(0.1), nn.Linear(32, 5))
-    return nn.Sequential(stem, nn.Conv2d(8, 8, 3, 2), nn.Hardswish(), head).eval()
 
 
 def test_the_script_that_started_the_project(tmp_path):

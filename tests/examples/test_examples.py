@@ -24,10 +24,14 @@ def test_the_demo_is_accurate_and_wholly_on_the_npu_with_no_warning(name):
     assert report["errors"][0]["sqnr_db"] > 35
 
 
-def test_the_drop_in_script_gives_one_delegate_and_the_right_mean():
-    (x,) = runpy.run_path("examples/dropin.py", run_name="__main__")["inputs"]
-    assert len(read_program("dropin.pte").npu_calls) == 1
-    (mean,) = ethosc.simulate("dropin.pte", [x.numpy()])
+def test_the_drop_in_script_gives_one_delegate_and_the_right_mean_and_logs_it():
+    script = runpy.run_path("examples/dropin.py", run_name="__main__")
+    script["log"].handlers.pop().close()
+    (x,), log = script["inputs"], (script["folder"] / "partitioner.log").read_text()
+    assert "Delegated aten.mean.dim to delegate 0" in log
+    assert "No op was rejected" in log
+    assert len(read_program("out_dropin/mean.pte").npu_calls) == 1
+    (mean,) = ethosc.simulate("out_dropin/mean.pte", [x.numpy()])
     assert mean.item() == pytest.approx(x.mean().item(), abs=0.005)
 
 

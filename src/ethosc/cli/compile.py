@@ -71,7 +71,9 @@ def compile(
     ],
     calibration: Annotated[
         Path | None,
-        _option(None, "Typical inputs: a .npy, .npz, .pt, image or folder.", metavar="DATA"),
+        _option(
+            None, "Typical inputs: a .npy, .npz, .pt, .wav, .csv, image or folder.", metavar="DATA"
+        ),
     ] = None,
     target: Annotated[
         str | None,

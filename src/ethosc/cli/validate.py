@@ -29,10 +29,15 @@ def validate(
     ],
     data: Annotated[
         Path,
-        typer.Option("--data", metavar="DATA", help="Inputs: a .npy, .npz, .pt, image or folder."),
+        typer.Option(
+            "--data", metavar="DATA", help="Inputs: a .npy, .npz, .pt, .wav, .csv, image or folder."
+        ),
     ],
     labels: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A .npy with each sample's class.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A .npy, .csv or .txt with each sample's class, or each file's."
+        ),
     ] = None,
     mean: Mean = None,
     std: Std = None,

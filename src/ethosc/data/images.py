@@ -1,6 +1,5 @@
 """Decoding an image, and fitting it to a model's input."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from ethosc.data.pixels import channel_axes
 from ethosc.errors import InputError
 from ethosc.formats.checks import GIB, check_file
 from ethosc.graph.signature import TensorSpec
-from ethosc.messages import summary
+from ethosc.messages import hushed, summary
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MAX_IMAGE_BYTES = GIB
@@ -26,7 +25,7 @@ def read(path: Path) -> Image.Image:
     check_file(path, MAX_IMAGE_BYTES)
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels, the limit for an image"
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with hushed(), Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise InputError(too_large)
             return ImageOps.exif_transpose(image)

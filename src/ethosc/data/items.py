@@ -5,6 +5,7 @@ import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,21 @@ class ItemKind(enum.Enum):
 
 
 @dataclass(frozen=True)
+class DataFile:
+    path: Path
+    index: int
+    count: int
+    """Of the files that the data has in all."""
+    is_recording: bool
+    """It is a sound or a table, which is cut into samples once the inputs' shapes are known."""
+
+
+@dataclass(frozen=True)
 class Item:
     value: Any
     where: str
     kind: ItemKind
+    file: DataFile | None = None
 
 
 def is_array(value: object) -> bool:

@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ethosc.data.items import Item, as_array, is_array, split
+from ethosc.data import tables
+from ethosc.data.audio import Sound
+from ethosc.data.items import Item, ItemKind, as_array, is_array, split
+from ethosc.data.labels import Labels, open_labels
 from ethosc.data.pixels import Normalisation, Numbers
 from ethosc.data.rows import InputRows
-from ethosc.data.sources import open_items, open_labels
+from ethosc.data.sources import open_items
+from ethosc.data.text_tables import TextTable
 from ethosc.errors import InputError
 from ethosc.graph.signature import TensorSpec
 from ethosc.messages import note
@@ -39,7 +43,7 @@ class SampleReader:
         labels: Any = None,
     ) -> None:
         self._source, self._notes = source, notes
-        self._normalisation, self._labels = Normalisation.of(mean, std), open_labels(labels)
+        self._normalisation, self._labels = Normalisation.of(mean, std), open_labels(labels, notes)
         self._items: Iterator[Item] | None = None
 
     @property
@@ -49,6 +53,23 @@ class SampleReader:
 
     def peek(self, input_count: int) -> Item | None:
         """The first item, for a model that does not say what it takes. None without data."""
+        first = self._first(input_count)
+        if first and isinstance(table := first.value, TextTable) and input_count == 1:
+            rows = tables.numbers_of(table, tables.readings(table))
+            return Item(rows, first.where, ItemKind.STACK)
+        if first and isinstance(first.value, Sound | TextTable):
+            raise InputError(
+                f"{first.where} does not say what shapes the model takes. Give example_inputs, "
+                "or define ModelInputs in the model's file."
+            )
+        return first
+
+    def is_recording(self, input_count: int) -> bool:
+        """Whether the data is sound or a table, neither of which holds a model's state."""
+        first = self._first(input_count)
+        return first is not None and isinstance(first.value, Sound | TextTable)
+
+    def _first(self, input_count: int) -> Item | None:
         if self._source is None:
             return None
         items = self._items or open_items(self._source, input_count, self._notes)
@@ -67,15 +88,14 @@ def _gathered(
     items: Iterator[Item],
     specs: Sequence[TensorSpec],
     normalisation: Normalisation | None,
-    labels: np.ndarray | None,
+    labels: Labels | None,
     notes: list[str],
 ) -> Iterator[Sample]:
     batched = _share_batch_axis(specs)
     batch = specs[0].shape[0] if batched else 1
     parts: list[Sample] = []
     total = 0
-    for item in items:
-        values, own_label = split(item, [spec.name for spec in specs], notes)
+    for item, values, own_label in _unpacked(items, specs, batched, notes):
         inputs = [
             InputRows(
                 value, spec, item.where, batched=batched, normalisation=normalisation, notes=notes
@@ -85,8 +105,8 @@ def _gathered(
         count = _common_count(inputs, specs, item.where)
         if labels is None:
             label = _label_per_row(own_label, inputs[0], notes)
-        elif len(label := labels[total : total + count]) < count:
-            raise InputError(f"the labels run out at {item.where}: there are only {len(labels)}")
+        else:
+            label = labels.take(item, total, count)
 
         start = 0
         while start < count:
@@ -99,8 +119,8 @@ def _gathered(
                 yield _join(parts, specs)
                 parts = []
 
-    if labels is not None and len(labels) > total:
-        raise InputError(f"there are {len(labels)} labels for {total} samples")
+    if labels is not None:
+        labels.require_used(total)
     if total < batch:
         raise InputError(
             f"the data has {total} samples, too few for one batch: "
@@ -108,6 +128,32 @@ def _gathered(
         )
     if parts:
         note(notes, f"The last {total % batch} samples do not fill a batch of {batch}: not used.")
+
+
+def _unpacked(
+    items: Iterator[Item], specs: Sequence[TensorSpec], batched: bool, notes: list[str]
+) -> Iterator[tuple[Item, list[Any], Any]]:
+    """Each item, with a value for each input and with its label. A long sound comes in parts."""
+    first: Sound | None = None
+    for item in items:
+        if isinstance(item.value, TextTable):
+            yield item, *tables.samples(item.value, specs, batched, notes)
+        elif isinstance(sound := item.value, Sound):
+            first = first or sound
+            if sound.rate != first.rate:
+                raise InputError(
+                    f"{first.path} is sampled at {first.rate:,} Hz and {sound.path} at "
+                    f"{sound.rate:,} Hz. Resample them to the rate that the model was trained at."
+                )
+            if len(specs) > 1:
+                raise InputError(
+                    f"{sound.path} can fill one input, and the model takes "
+                    f"{', '.join(spec.name for spec in specs)}. If the others are state, tie each "
+                    "to its output with --state (state= in Python)."
+                )
+            yield from ((item, [stack], None) for stack in sound.frames(specs[0], batched, notes))
+        else:
+            yield item, *split(item, [spec.name for spec in specs], notes)
 
 
 def _share_batch_axis(specs: Sequence[TensorSpec]) -> bool:

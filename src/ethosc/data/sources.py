@@ -1,58 +1,95 @@
 """Walking a source of data, on disk or in Python, item by item."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from ethosc.data import images, torch_files
-from ethosc.data.items import LABEL_KEYS, Item, ItemKind, as_array, is_array, looks_like_labels
+from ethosc.data import audio, images, tables, text_tables, torch_files
+from ethosc.data.items import (
+    LABEL_KEYS,
+    DataFile,
+    Item,
+    ItemKind,
+    is_array,
+    looks_like_labels,
+)
 from ethosc.errors import InputError
 from ethosc.formats import arrays
 from ethosc.messages import note
 
-_READERS: dict[str, Callable[[Path], Any]] = {
+_Readers = dict[str, Callable[[Path], Any]]
+_SAMPLES: _Readers = {
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
     ".pt": torch_files.read_pt,
     ".pth": torch_files.read_pt,
     **dict.fromkeys(images.SUFFIXES, images.read),
 }
-_FORMS = "a .npy, .npz or .pt file, an image, or a folder of those"
+_RECORDINGS: _Readers = {
+    **dict.fromkeys(audio.SUFFIXES, audio.read),
+    **dict.fromkeys((*tables.SUFFIXES, ".txt"), text_tables.read),
+}
+_READERS = _SAMPLES | _RECORDINGS
+SUFFIXES = tuple(_READERS)
+# A folder's data is the first of these kinds that it has. Its tables often only describe the rest.
+_KINDS = (tuple(_SAMPLES), audio.SUFFIXES, tables.SUFFIXES)
+_FORMS = "a .npy, .npz, .pt, .wav or .csv file, an image, or a folder of those"
 
 
 def open_items(source: Any, input_count: int, notes: list[str]) -> Iterator[Item]:
     """The items of `source`, at least one. A path is checked now, and read as they are needed."""
-    if not isinstance(source, str | os.PathLike):
-        return _from_value(source, "the data", input_count, ItemKind.STACK)
-    path = Path(source).expanduser()
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        kind = ItemKind.SAMPLE if path.is_dir() else ItemKind.STACK
+        return _from_files(_files_at(path, notes), input_count, kind)
+    if hasattr(source, "to_csv"):
+        table = text_tables.parse(source.to_csv(), "the data")
+        return iter([Item(table, table.where, ItemKind.STACK)])
+    return _from_paths_or_value(source, input_count, notes)
+
+
+def _from_paths_or_value(source: Any, input_count: int, notes: list[str]) -> Iterator[Item]:
+    items = _from_value(source, "the data", input_count, ItemKind.STACK)
+    first = next(items)
+    if not isinstance(first.value, str | os.PathLike):
+        yield from itertools.chain([first], items)
+        return
+    files = []
+    for item in first, *items:
+        if not isinstance(item.value, str | os.PathLike):
+            raise InputError(f"the data starts with a path, and {item.where} is not one")
+        files += _files_at(Path(item.value).expanduser(), notes)
+    yield from _from_files(files, input_count, ItemKind.SAMPLE)
+
+
+def _files_at(path: Path, notes: list[str]) -> list[Path]:
     if path.is_dir():
-        files, kind = _files_in(path, notes), ItemKind.SAMPLE
-    elif not path.exists():
+        return _files_in(path, notes)
+    if not path.exists():
         raise InputError(f"cannot read {path}: No such file or directory")
-    elif path.suffix.lower() not in _READERS:
+    if path.suffix.lower() not in _READERS:
         raise InputError(f"{path} is not a kind of data that can be read. Give {_FORMS}.")
-    else:
-        files, kind = [path], ItemKind.STACK
-    return (
-        item
-        for file in files
-        for item in _from_value(_READERS[file.suffix.lower()](file), str(file), input_count, kind)
-    )
+    return [path]
 
 
-def open_labels(labels: Any) -> np.ndarray | None:
-    if labels is None:
-        return None
-    if isinstance(labels, str | os.PathLike):
-        path = Path(labels).expanduser()
-        return np.atleast_1d(as_array(arrays.read_npy(path), str(path)))
-    return np.atleast_1d(as_array(labels, "the labels argument"))
+def _from_files(paths: list[Path], input_count: int, kind: ItemKind) -> Iterator[Item]:
+    for index, path in enumerate(paths):
+        file = DataFile(path, index, len(paths), path.suffix.lower() in _RECORDINGS)
+        value = _READERS[path.suffix.lower()](path)
+        if file.is_recording:
+            yield Item(value, str(path), kind, file)
+        else:
+            yield from (
+                replace(item, file=file)
+                for item in _from_value(value, str(path), input_count, kind)
+            )
 
 
 def _from_value(value: Any, where: str, input_count: int, kind: ItemKind) -> Iterator[Item]:
@@ -94,15 +131,14 @@ def _is_one_item(value: Any, input_count: int) -> bool:
 
 
 def _files_in(folder: Path, notes: list[str]) -> list[Path]:
-    files, strays = [], []
-    for path in sorted(_walk(folder), key=_natural_order):
-        is_labels = path.suffix.lower() == ".npy" and path.stem.lower() in LABEL_KEYS
-        if path.suffix.lower() in _READERS and not is_labels:
-            files.append(path)
-        else:
-            strays.append(path.name)
-    if not files:
-        raise InputError(f"{folder} holds no .npy, .npz, .pt or image file")
+    paths = sorted(_walk(folder), key=_natural_order)
+    labels = {f"{key}{suffix}" for key in LABEL_KEYS for suffix in (".npy", *tables.SUFFIXES)}
+    data = [path for path in paths if path.name.lower() not in labels]
+    kinds = ([path for path in data if path.suffix.lower() in kind] for kind in _KINDS)
+    if not (files := next(filter(None, kinds), None)):
+        raise InputError(f"{folder} holds no .npy, .npz, .pt, .wav, .csv or image file")
+    chosen = set(files)
+    strays = [path.name for path in paths if path not in chosen]
     if strays:
         more = f" and {len(strays) - 3} more" if len(strays) > 3 else ""
         note(notes, f"Skipped in {folder}, as not samples: {', '.join(strays[:3])}{more}.")

@@ -8,14 +8,14 @@ import torch
 
 from ethosc.errors import InputError
 from ethosc.formats.checks import MAX_ARCHIVE_BYTES, ZIP_MAGIC, check_file, open_archive, parsing
-from ethosc.messages import quiet
+from ethosc.messages import hushed
 
 
 def read_pt(path: Path) -> Any:
     zipped = check_file(path, MAX_ARCHIVE_BYTES).startswith(ZIP_MAGIC)
     if zipped:
         open_archive(path, MAX_ARCHIVE_BYTES).close()
-    with parsing(path), quiet():
+    with parsing(path), hushed():
         try:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
         except pickle.UnpicklingError as error:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torchao.quantization.pt2e import MovingAverageMinMaxObserver, ObserverBase
 
 from ethosc.errors import CompileWarning
-from ethosc.graph.qparams import QParams
 from ethosc.ir import INT8, INT16
 from ethosc.quantize.ranges import Histogram, mask_depth, mask_floor
 from ethosc.quantize.samples import MIN_TO_HOLD_OUT
@@ -23,17 +22,13 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
 
     def __init__(
         self, dtype: torch.dtype, quant_min: int, quant_max: int, qscheme: torch.qscheme,
-        margin: float = 0.0, clip: bool = True, restores: bool = False, **_: Any,
+        margin: float = 0.0, clip: bool = True, **_: Any,
     ) -> None:  # fmt: skip
-        """One that `restores` reads a buffer, and undoes what calibration did to it."""
         super().__init__(dtype)
-        self.restores = restores
         self.quant_min, self.quant_max, self.qscheme = quant_min, quant_max, qscheme
         self.range, self.clip, self.batches = Histogram(margin), clip, 0
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.restores and not self.batches:
-            self._first = x, x.detach().clone()
         self.range.observe(x.cpu())
         self.batches += 1
         return x
@@ -44,14 +39,16 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
                 "No calibration data was run through the prepared model, so its ranges are guesses."
             )
             warnings.warn(message, CompileWarning, stacklevel=1)
-        elif self.restores:
-            self._first[0].detach().copy_(self._first[1])
-        dtype = INT8 if self.dtype == torch.int8 else INT16
+        dtype = INT16 if self.dtype == torch.int16 else INT8
         quant = self.range.choose(dtype, clip=self.clip, headroom=self.batches >= MIN_TO_HOLD_OUT)
-        if dtype is INT8 and (self.quant_min, self.quant_max) != (INT8.min, INT8.max):
-            scale = (quant.high - quant.low) / (self.quant_max - self.quant_min)
-            quant = QParams(scale, self.quant_min + round(-quant.low / scale), dtype)
-        return torch.tensor([quant.scale]), torch.tensor([quant.zero_point])
+        steps = self.quant_max - self.quant_min
+        if self.qscheme == torch.per_tensor_symmetric:
+            zero_point = (self.quant_min + self.quant_max + 1) // 2
+            scale = max(-quant.low - quant.scale, quant.high) / (self.quant_max - zero_point)
+        else:
+            scale = (quant.high - quant.low) / steps
+            zero_point = self.quant_min + round(-quant.low / scale)
+        return torch.tensor([scale]), torch.tensor([zero_point])
 
 
 class TrainingObserver(MovingAverageMinMaxObserver):  # type: ignore[misc]

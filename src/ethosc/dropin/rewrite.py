@@ -41,7 +41,12 @@ def functional(module: fx.GraphModule) -> fx.GraphModule:
     if not mutation.needs_functionalizing(module) and not mutation.state_attributes(module):
         return module
     args, kwargs = torch_private.arguments_of(module, _examples(module))
-    module = state.functionalized(torch.export.export(module, args, kwargs)).module()
+    program = torch.export.export(module, args, kwargs)
+    state.refuse_aliases(program, state.changed_names(program))
+    module = state.functionalized(program).module()
+    for write in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        # A node with no users and no value would be taken for an assertion.
+        write.meta["val"] = write.args[1].meta["val"]
     for name in mutation.state_attributes(module):
         owner, _, attribute = name.rpartition(".")
         parent = module.get_submodule(owner)
@@ -68,6 +73,16 @@ class Rewriter:
     def state(self) -> tuple[Call, ...]:
         """The model's inputs that are its own buffers."""
         return self.model.inputs[len(self._placeholders) :]
+
+    @property
+    def results(self) -> tuple[Any, ...]:
+        """The outputs that the caller gets."""
+        return self.model.outputs[: len(self.model.outputs) - len(self.state)]
+
+    @property
+    def updates(self) -> list[tuple[Call, Call]]:
+        """The old and the new value of each state."""
+        return list(zip(self.state, self.model.outputs[len(self.results) :], strict=True))
 
     def _batch_axes(self) -> tuple[int, list[list[int]]]:
         """The batch size, which is the first dynamic size or else axis 0, and where it is."""
@@ -133,7 +148,9 @@ class Rewriter:
             results = _zip_leaves(argument, self.model.outputs, other.outputs)
             count = len(results) - len(self.state)
             for held, new in zip(self.state, results[count:], strict=True):
-                graph.call_function(aten.copy_.default, (graph.get_attr(held.name), new))
+                # Training must not reach back into the step before.
+                detached = graph.call_function(aten.detach.default, (new,))
+                graph.call_function(aten.copy_.default, (nodes[held], detached))
             output.args = (results[:count],)
         for node in reversed(old):
             graph.erase_node(node)

@@ -12,6 +12,7 @@ from ethosc.errors import CompileError
 from ethosc.formats.metadata import Metadata
 from ethosc.formats.payload import Payload
 from ethosc.lower.program import BoundaryTensor, Partition
+from ethosc.messages import hushed
 from ethosc.report import Report
 
 
@@ -40,7 +41,8 @@ class Artifact:
     @cached_property
     def pte(self) -> bytes:
         # Importing ExecuTorch takes seconds, and no other format needs it.
-        from ethosc.export import pte
+        with hushed():
+            from ethosc.export import pte
 
         return pte.write(self.program)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import executorch.kernels.quantized  # noqa: F401  (registers the kernels that quantize at the edges)
@@ -15,11 +16,14 @@ from ethosc import torch_private
 from ethosc.errors import CompileError
 from ethosc.export.artifact import Delegate
 from ethosc.export.lowered_module import empty, lowered_module
+from ethosc.graph.expand.quantized import quant_arguments
+from ethosc.graph.model import Scope
 from ethosc.graph.signature import Signature
 from ethosc.lower.program import Partition
 from ethosc.messages import quiet
 
 
+@torch_private.without_autocast()
 def write(program: Partition[Delegate]) -> bytes:
     with quiet():
         exported = export(program)
@@ -39,16 +43,25 @@ def write(program: Partition[Delegate]) -> bytes:
             torch_private.clear_tracing_cache()
 
 
-def export(program: Partition[Delegate], like: ExportedProgram | None = None) -> ExportedProgram:
+def export(
+    program: Partition[Delegate],
+    like: ExportedProgram | None = None,
+    ops: Sequence[Sequence[Scope]] = (),
+) -> ExportedProgram:
     """With `like`, the result takes and returns the same structure as that program, and can be
-    called on the host. Without, it is flat, and only fit to be written."""
-    modules = {x: lowered_module(x, runnable=like is not None) for x in program.regions}
+    called on the host. Without, it is flat, and only fit to be written.
+
+    `ops` has the model's own ops in each delegate, for ExecuTorch's tools to list."""
+    modules = {
+        delegate: lowered_module(delegate, inside, runnable=like is not None)
+        for delegate, inside in zip(program.regions, ops or itertools.repeat(()), strict=False)
+    }
     signature = program.signature
     examples = [
         empty(
             x.shape,
             x.order,
-            getattr(torch, x.quant.dtype.name) if x.integer and x.quant else x.dtype,
+            quant_arguments(x.quant)[-1] if x.integer and x.quant else x.dtype,
         )
         for x in signature.arguments
     ]
@@ -69,10 +82,12 @@ def export(program: Partition[Delegate], like: ExportedProgram | None = None) ->
         specs = (x for x in like.graph_signature.input_specs if x.kind.name == "USER_INPUT")
         flat = [x.arg.value if hasattr(x.arg, "value") else next(given) for x in specs]
         args, kwargs = like.call_spec.in_spec.unflatten(flat)
-    method = _Method(forward, list(modules.values()), signature.stored_initial_state)
+    names = (signature.inputs[tie.input].name for tie in signature.own_state)
+    state = dict(zip(names, signature.stored_initial_state, strict=True))
+    method = _Method(forward, list(modules.values()), state)
     exported = torch.export.export(method, args, kwargs)
     for node in exported.graph.find_nodes(op="placeholder"):
-        if exported.graph_signature.inputs_to_buffers.get(node.name) in method.state_names:
+        if exported.graph_signature.inputs_to_buffers.get(node.name) in state:
             # Without this, ExecuTorch stores no first value for a buffer that changes.
             node.meta["et_init_buffer"] = True
     return exported
@@ -80,18 +95,28 @@ def export(program: Partition[Delegate], like: ExportedProgram | None = None) ->
 
 class _Method(nn.Module):
     def __init__(
-        self, function: Callable[..., Any], delegates: Sequence[nn.Module], state: Sequence[Tensor]
+        self,
+        function: Callable[..., Any],
+        delegates: Sequence[nn.Module],
+        state: Mapping[str, Tensor],
     ) -> None:
+        """State keeps the model's names, by which ExecuTorch shares it and lets firmware set it."""
         super().__init__()
-        self.function = function
+        self._ethosc_function, self._ethosc_state = function, list(state)
         for index, delegate in enumerate(delegates):
             self.add_module(f"lowered_module_{index}", delegate)
-        self.state_names = [f"state{index}" for index in range(len(state))]
-        for name, initial in zip(self.state_names, state, strict=True):
-            self.register_buffer(name, initial.clone())
+        for name, initial in state.items():
+            *path, last = name.split(".")
+            owner: nn.Module = self
+            for part in path:
+                if not hasattr(owner, part):
+                    owner.add_module(part, nn.Module())
+                owner = owner.get_submodule(part)
+            owner.register_buffer(last, initial.clone())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function([getattr(self, name) for name in self.state_names], *args, **kwargs)
+        state = [self.get_buffer(name) for name in self._ethosc_state]
+        return self._ethosc_function(state, *args, **kwargs)
 
 
 def _io_methods(signature: Signature) -> dict[str, Any]:
@@ -101,5 +126,5 @@ def _io_methods(signature: Signature) -> dict[str, Any]:
         for index, spec in enumerate(specs):
             if spec.integer and spec.quant:
                 methods[f"{role}{index}_scale"] = spec.quant.scale
-                methods[f"{role}{index}_zp"] = spec.quant.zero_point
+                methods[f"{role}{index}_zp"] = quant_arguments(spec.quant)[1]
     return methods

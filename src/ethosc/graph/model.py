@@ -54,6 +54,10 @@ class Scope:
     modules: tuple[tuple[str, str], ...] = ()
     """The path and the type's full name of each module around it, outermost first."""
     stays_float: bool = False
+    node: str = ""
+    """The name of its node in the graph that the user exported."""
+    target: str = ""
+    """That node's op, such as aten.mean.dim."""
 
 
 class Pair(NamedTuple):

@@ -18,6 +18,8 @@ class QParams:
     scale: float
     zero_point: int
     dtype: DType
+    unsigned: bool = False
+    """At a region's edge, each int8 level is handed over as the uint8 that is 128 higher."""
 
     @classmethod
     def covering(cls, low: float, high: float, dtype: DType) -> QParams:

@@ -36,6 +36,8 @@ class TensorSpec:
     """If the caller gives or gets a float tensor as levels, their type."""
     quant: QParams | None = None
     """How it must be stored, once that is decided."""
+    unsigned: bool = False
+    """If its levels have 8 bits, they enter or leave the NPU as uint8."""
 
     @classmethod
     def of(cls, name: str, value: Any) -> TensorSpec:

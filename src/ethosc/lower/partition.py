@@ -16,6 +16,7 @@ from ethosc.graph.structure import Structure
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.driver import Lowering
 from ethosc.lower.program import BoundaryTensor, Partition
+from ethosc.lower.unsigned import as_unsigned, flip_edges
 from ethosc.lower.value import Unsupported, Value
 from ethosc.target import Limits
 
@@ -40,6 +41,7 @@ def partition(
     """`refused` holds the calls that are already known not to run on the NPU."""
     structure, required = storage.structure, storage.required_by(signature)
     model, reasons, stated = structure.model, dict(refused), {**storage.stated, **required}
+    unsigned = {call for call, spec in model.edges(signature) if spec.unsigned}
     while True:
         stages = _stages(structure, reasons)
         known, quants = len(reasons), dict(stated)
@@ -52,12 +54,18 @@ def partition(
                     replace(storage, stated=quants), limits, model.orders(signature)
                 )
                 if region := _lower(lowering, calls, required, reasons):
-                    steps.append(region)
                     quants |= {x.call: x.quant for x in region.outputs}
+                    steps.append(region := _with_unsigned(region, unsigned))
                     stored |= {x.call: x.quant for x in (*region.inputs, *region.outputs)}
         if len(reasons) == known:
             described = replace(storage, stated=stated).described(signature, stored)
             return Partition(tuple(steps), model, described, reasons)
+
+
+def _with_unsigned(region: Region, edges: set[Call]) -> Region:
+    inputs, outputs = as_unsigned(region.inputs, edges), as_unsigned(region.outputs, edges)
+    graph = flip_edges(region.graph, inputs, outputs)
+    return replace(region, graph=graph, inputs=inputs, outputs=outputs)
 
 
 def _stages(structure: Structure, reasons: Mapping[Call, str]) -> dict[Call, tuple[int, bool]]:

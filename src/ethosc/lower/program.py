@@ -30,7 +30,7 @@ class BoundaryTensor:
         """That of its levels in PyTorch."""
         if self.call.dtype in (torch.bool, torch.uint8):
             return self.call.dtype
-        return getattr(torch, self.quant.dtype.name)
+        return quant_arguments(self.quant)[-1]
 
     def to_npu(self, levels: Tensor) -> np.ndarray:
         """In the order that the NPU stores them."""

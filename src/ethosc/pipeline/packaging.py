@@ -11,6 +11,7 @@ import torch
 
 from ethosc.export.artifact import Delegate
 from ethosc.formats.metadata import Metadata, Port, StateTie
+from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import INPUT, Call, Model, map_leaves
 from ethosc.graph.signature import Signature
 from ethosc.lower.program import BoundaryTensor, Partition
@@ -96,7 +97,7 @@ def _port(boundary: BoundaryTensor) -> Port:
     name = call.name or ".".join(filter(None, (call.origin.module, call.origin.op)))
     dtype = "uint8" if boundary.dtype is torch.uint8 else quant.dtype.name
     scale = quant.scale if call.is_float else None
-    return Port(name, call.shape, dtype, boundary.order, scale, quant.zero_point)
+    return Port(name, call.shape, dtype, boundary.order, scale, quant_arguments(quant)[1])
 
 
 def _listings(region: CompiledRegion) -> dict[str, str]:

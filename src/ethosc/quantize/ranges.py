@@ -137,6 +137,8 @@ class Histogram:
             return (errors * beyond) @ self.counts
 
         lows, highs = min(self.low, 0) * _FRACTIONS, max(self.high, 0) * _FRACTIONS
+        # What clipping costs is known only between the least value and the greatest.
+        lows, highs = np.minimum(lows, self.high), np.maximum(highs, self.low)
         steps = (highs - lows[:, None]) / 255
         errors = clipping(lows, -1)[:, None] + clipping(highs, 1) + sensitivity * steps**2 / 12
         low, high = np.unravel_index(errors.argmin(), errors.shape)

@@ -1,6 +1,7 @@
 """What a model is compiled for: a chip in a memory system."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ethosc.errors import InputError
@@ -65,8 +66,11 @@ def resolve(
     memory_mode: str | None = None,
     config: str | os.PathLike[str] | None = None,
     board: str | None = None,
+    more_configs: Sequence[str] = (),
 ) -> Target:
-    """Look up and check a target. What is None comes from the board, or else is the usual."""
+    """Look up and check a target. What is None comes from the board, or else is the usual.
+
+    The sections of `more_configs` are added to those of `config`."""
     preset = None if board is None else BOARDS[match(board, BOARDS, "board")]
     if target is None:
         target = preset.target if preset else DEFAULT_CHIP
@@ -76,6 +80,10 @@ def resolve(
     generic_systems = file.names(ini.SYSTEM) if file.name == ini.BUNDLED else []
     if preset and file.name == ini.BUNDLED:
         file = replace(file, sections=file.sections | ini.read(SYSTEMS_FILE).sections)
+    for other in map(ini.read, map(ini.locate, more_configs)):
+        if other.name != file.name:
+            generic_systems = [x for x in generic_systems if x not in other.names(ini.SYSTEM)]
+            file = ini.IniFile(f"{file.name} or {other.name}", file.sections | other.sections)
     systems, modes = [chip.system_config], [chip.memory_mode]
     # A board's memory system says nothing about an NPU of another family.
     if preset and CHIPS[preset.target].family == chip.family:

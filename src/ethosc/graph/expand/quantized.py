@@ -18,6 +18,8 @@ DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 def quant_arguments(quant: QParams) -> tuple[Any, ...]:
     """What follows the tensor in a call of `QUANTIZE` or `DEQUANTIZE`."""
+    if quant.unsigned:
+        return quant.scale, quant.zero_point + 128, 0, 255, torch.uint8
     dtype = quant.dtype
     return quant.scale, quant.zero_point, dtype.min, dtype.max, getattr(torch, dtype.name)
 

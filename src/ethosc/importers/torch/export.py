@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from ethosc import torch_private
 from ethosc.errors import InputError
+from ethosc.importers.torch.op_count import refuse_too_many_ops
 from ethosc.importers.torch.specs import tensors_in
 from ethosc.messages import quiet, summary
 from ethosc.torch_private import Arguments
@@ -33,6 +34,8 @@ def export(module: nn.Module, calls: Sequence[Arguments]) -> tuple[ExportedProgr
     with quiet():
         for call in calls:
             try:
+                if (duplicate := _copy(module, evaluate=True)) is not module:
+                    refuse_too_many_ops(duplicate, call)
                 args, kwargs = _fresh(call)
                 program = torch.export.export(_copy(module, evaluate=True), args, kwargs)
             except InputError:

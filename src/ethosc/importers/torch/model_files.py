@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from ethosc.errors import InputError
 from ethosc.formats.checks import GIB, ZIP_MAGIC, check_file, open_archive
-from ethosc.messages import quiet, summary
+from ethosc.messages import printing_to_stderr, quiet, summary
 
 MAX_MODEL_BYTES = 2 * GIB
 
@@ -135,7 +135,7 @@ def _running(path: Path) -> Iterator[None]:
     sys.path.insert(0, folder)
     try:
         # Standard output is kept for results, such as JSON.
-        with contextlib.redirect_stdout(sys.stderr):
+        with printing_to_stderr():
             yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)

@@ -1,0 +1,39 @@
+"""Warnings that only calibration can give, and state that calibration must not change."""
+
+import warnings
+
+import pytest
+import torch
+from arm_script import SPEC, int8_quantizer, lowered, quantized, simulated
+from torch import nn
+from witness import Fn, samples_for, sqnr
+
+import ethosc
+
+
+def detector(conv, x):
+    y = conv(x).flatten(2)
+    return torch.cat([y[:, :4] * 100, y[:, 4:].sigmoid()], 1).transpose(1, 2)
+
+
+@pytest.mark.parametrize("is_qat", [False, True])
+def test_a_lost_part_is_named_with_its_real_figure(is_qat):
+    torch.manual_seed(0)
+    model, (example, unseen) = Fn(detector, nn.Conv2d(3, 8, 3)), samples_for((1, 3, 9, 9), count=2)
+    batches = samples_for((5, 3, 9, 9))
+    with pytest.warns(UserWarning, match="part 2, from sigmoid"):
+        program = quantized(model, [example, *batches], int8_quantizer(is_qat=is_qat))
+    edge, report = lowered(program)
+    (warning,) = report.warnings
+    measured = sqnr(model(*unseen)[..., 4:], simulated(edge, unseen)[0][..., 4:])
+    assert float(warning.split(": ")[1].split()[0]) == pytest.approx(measured, abs=2)
+
+
+def test_an_offset_that_hides_the_signal_is_warned_of_and_int16_mends_it():
+    model, samples = Fn(lambda x: x.mean(1) + 1013), samples_for((1, 4), count=32)
+    with pytest.warns(UserWarning, match="beside how it varies.*int16"):
+        quantized(model, samples, int8_quantizer())
+    wide = ethosc.EthosUQuantizer(SPEC).set_global(ethosc.get_symmetric_a16w8_quantization_config())
+    with warnings.catch_warnings(action="error", category=ethosc.errors.CompileWarning):
+        program = quantized(model, samples, wide)
+    assert lowered(program)[1].warnings == ()

@@ -111,7 +111,13 @@ class InputRows:
         return rank if rank < 2 or (rank == 2 and shape[1] in (1, self._batch)) else None
 
     def _as_real(self, block: np.ndarray, start: int) -> np.ndarray:
-        name, normalisation = self._spec.name, self._normalisation
+        name, normalisation, quant = self._spec.name, self._normalisation, self._spec.quant
+        if quant and normalisation is None:
+            if self._is_image and quant.dtype.bits == 8:
+                note(self._notes, f"Pixels became the levels of {name}, as firmware passes them.")
+                return quant.dequantize(np.rint(block * 255) - 128)
+            if f"torch.{block.dtype}" == str(self._spec.stored_dtype) and block.dtype.kind != "f":
+                return quant.dequantize(block.astype(np.int32) - 128 * self._spec.unsigned)
         if block.dtype == np.uint8:
             if normalisation is None:
                 raise InputError(

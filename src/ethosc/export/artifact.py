@@ -11,6 +11,7 @@ import numpy as np
 from ethosc.errors import CompileError
 from ethosc.formats.metadata import Metadata
 from ethosc.formats.payload import Payload
+from ethosc.formats.tflite_schema import Original
 from ethosc.lower.program import BoundaryTensor, Partition
 from ethosc.messages import hushed
 from ethosc.report import Report
@@ -37,6 +38,7 @@ class Artifact:
     report: Report
     sample: Sequence[np.ndarray] = field(repr=False)
     """Real values for the signature's arguments, from which a header's test vector is made."""
+    original: Original | None = None
 
     @cached_property
     def pte(self) -> bytes:

@@ -10,11 +10,11 @@ import numpy as np
 from ethosc.export.c_header import Buffer, Header, StateBuffer, initial_state
 from ethosc.export.c_source import aligned
 from ethosc.formats.metadata import Metadata
-from ethosc.formats.program import Endpoint, Program
+from ethosc.formats.program import Endpoint, PlannedTensor, Program
 from ethosc.runtime import LoadedModel, read_program
 
 # TFLite Micro's own records measure under 512 bytes, and 80 more for each input and output.
-_INTERPRETER_BYTES, _BYTES_PER_TENSOR = 4096, 128
+_INTERPRETER_BYTES, _BYTES_PER_TENSOR, _BYTES_PER_OPERATOR = 4096, 128, 512
 # ExecuTorch aligns the scratch, and borrows the same allocator to look its kernels up.
 _ALLOCATOR_BYTES = 16 + 1024
 
@@ -46,9 +46,17 @@ def describe(
     else:
         runtime = "TFLite Micro"
         records = _INTERPRETER_BYTES + _BYTES_PER_TENSOR * (len(inputs) + len(outputs))
-        sizes["ARENA_SIZE"] = aligned(max(scratch, fast) + records)
+        sizes["ARENA_SIZE"] = aligned(max(scratch, fast) + records + _for_cpu(program))
     states = _states(program, metadata, inputs, outputs)
     return Header(runtime, file, metadata, sizes, inputs, outputs, states)
+
+
+def _for_cpu(program: Program) -> int:
+    """The most that a .tflite's CPU operators add, but for working memory that kernels ask for."""
+    on_npu = {index for call in program.npu_calls for index in call.arguments}
+    apart = (x for i, x in enumerate(program.values) if i not in on_npu)
+    tensors = sum(aligned(x.nbytes) for x in apart if isinstance(x, PlannedTensor))
+    return tensors + _BYTES_PER_OPERATOR * (len(program.steps) - 1)
 
 
 def _buffer(endpoint: Endpoint, is_image: bool) -> Buffer:

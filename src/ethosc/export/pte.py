@@ -57,14 +57,7 @@ def export(
         for delegate, inside in zip(program.regions, ops or itertools.repeat(()), strict=False)
     }
     signature = program.signature
-    examples = [
-        empty(
-            x.shape,
-            x.order,
-            quant_arguments(x.quant)[-1] if x.integer and x.quant else x.dtype,
-        )
-        for x in signature.arguments
-    ]
+    examples = [empty(x.shape, x.order, x.stored_dtype) for x in signature.arguments]
 
     def forward(state: list[Tensor], *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in torch_private.leaves((args, kwargs)) if isinstance(x, Tensor)]

@@ -17,8 +17,6 @@ from ethosc.formats import tflite_schema as schema
 from ethosc.formats.metadata import KEY, Metadata, Port
 from ethosc.formats.payload import Payload, Slot
 
-_ALIGNMENT = 16
-"""The driver refuses a command stream or a base address that is aligned any less."""
 _NO_DATA, _COMMANDS, _CONSTANTS, _MEMORY_PLAN, _METADATA = range(5)
 
 
@@ -39,11 +37,9 @@ def write(payload: Payload, metadata: Metadata) -> bytes:
         _Tensor("ethos_u_command_stream", (len(payload.commands),), buffer=_COMMANDS),
         _Tensor("read_only", (len(payload.weights),), buffer=_CONSTANTS),
         _Tensor("scratch", (payload.scratch_size,), offset=0),
+        _Tensor("scratch_fast", (fast_tensor_size(metadata.fast_scratch_size),), offset=0),
     ]
-    if metadata.fast_scratch_size:
-        # The driver replaces this tensor's address with that of its own fast memory.
-        tensors.append(_Tensor("scratch_fast", (metadata.fast_scratch_size,), offset=0))
-    buffers = [0, 1, 2, len(tensors) - 1]
+    buffers = range(schema.BUFFER_INPUTS)
     inputs = _add_ports(tensors, metadata.inputs, payload.inputs)
     outputs = _add_ports(tensors, metadata.outputs, payload.outputs)
     plan = np.array([0, 1, len(tensors), *(tensor.offset for tensor in tensors)], "<i4")
@@ -75,6 +71,12 @@ def write(payload: Payload, metadata: Metadata) -> bytes:
     }
     b.Finish(b.table(model, int32={0: schema.VERSION}), schema.IDENTIFIER)
     return bytes(b.Output())
+
+
+def fast_tensor_size(needed: int) -> int:
+    """A driver with fast memory puts this tensor there, and fails if it does not fit. So where none
+    is needed, the scratch cannot stand in for it."""
+    return needed or schema.ALIGNMENT
 
 
 def _add_ports(tensors: list[_Tensor], ports: Sequence[Port], slots: Sequence[Slot]) -> list[int]:
@@ -131,5 +133,5 @@ class _Builder(flatbuffers.Builder):  # type: ignore[misc]
         return self.CreateNumpyVector(np.array(values, "<i4"))
 
     def aligned(self, data: bytes) -> int:
-        self.Prep(_ALIGNMENT, len(data))
+        self.Prep(schema.ALIGNMENT, len(data))
         return self.CreateByteVector(data)

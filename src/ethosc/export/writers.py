@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 
 def as_tflite(artifact: Artifact) -> bytes:
+    if artifact.original:
+        # It needs the extra that reading the original did.
+        from ethosc.export import tflite_graph
+
+        return tflite_graph.write(artifact.program, artifact.original)
     delegate = artifact.only_delegate(".tflite")
     return tflite.write(delegate.payload, delegate.metadata)
 

@@ -88,6 +88,9 @@ class Table:
         offsets = enumerate(self.numbers(field, "I"))
         return [Table(self._file, start + 4 * index + offset) for index, offset in offsets]
 
+    def length(self, field: int) -> int:
+        return self._vector(field)[1]
+
     def data(self, field: int) -> bytes:
         return self._file.copy(*self._vector(field))
 

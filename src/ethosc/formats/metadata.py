@@ -20,6 +20,11 @@ KEY = "ethosc"
 VERSION = 1
 
 
+def numbered_key(number: int) -> str:
+    """For each `ethos-u` operator of a .tflite in turn."""
+    return f"{KEY}.{number}" if number else KEY
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or output of the NPU: real value = (stored - zero_point) * scale."""

@@ -115,6 +115,8 @@ class Program:
     inputs: tuple[Endpoint, ...]
     outputs: tuple[Endpoint, ...]
     arena_sizes: tuple[int, ...] = ()
+    content: bytes = b""
+    """A .tflite itself, from which its CPU operators run."""
 
     @property
     def npu_calls(self) -> list[NpuCall]:

@@ -1,7 +1,12 @@
 """The constants of TFLite's schema, and of TFLite Micro's Ethos-U operator, that ethosc uses."""
 
+import enum
+from dataclasses import dataclass, field
+
 IDENTIFIER = b"TFL3"
 VERSION = 3
+ALIGNMENT = 16
+"""The driver refuses a command stream or a base address that is aligned any less."""
 
 CUSTOM_OPERATOR = 32
 OPERATOR_NAME = "ethos-u"
@@ -13,5 +18,26 @@ BUFFER_INPUTS = 4
 MEMORY_PLAN = "OfflineMemoryAllocation"
 """Metadata of 32-bit words: version, subgraphs, tensors, then each tensor's arena offset."""
 UNPLANNED = -1
+ABOUT_TENSORS = (MEMORY_PLAN, "COMPRESSION_METADATA", "model_control_dependencies")
+"""Metadata that names tensors or operators by position, and so holds for no other graph."""
 
 TENSOR_TYPES = {"float32": 0, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9}
+
+
+class Storage(enum.Enum):
+    """Where a .tflite keeps one state."""
+
+    VARIABLE = enum.auto()
+    """In a variable tensor, which starts as zeros."""
+    RESOURCE = enum.auto()
+    OPERATOR = enum.auto()
+    """In a variable tensor of an operator that stays on the CPU."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """The .tflite that a model came from, which the one that is written must stand in for."""
+
+    content: bytes = field(repr=False)
+    state: tuple[Storage, ...]
+    """For each of the model's own states."""

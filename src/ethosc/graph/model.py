@@ -58,6 +58,8 @@ class Scope:
     """The name of its node in the graph that the user exported."""
     target: str = ""
     """That node's op, such as aten.mean.dim."""
+    cpu_reason: str = ""
+    """Why the importer has left it to the CPU, if it has."""
 
 
 class Pair(NamedTuple):
@@ -87,6 +89,8 @@ class Call:
     """Calls of one group share a range."""
     pair: Pair | None = None
     """The same result in real calls, if it is complex. Only importing reads it."""
+    unsigned: bool = False
+    """Outside the NPU, its int8 levels are stored as uint8, each 128 higher."""
 
     @cached_property
     def inputs(self) -> list[Call]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -62,6 +62,9 @@ class QParams:
     def wide(self) -> QParams:
         """An int16 that holds every level exactly."""
         return QParams(self.scale / 128, 0, INT16) if self.dtype is INT8 else self
+
+    def as_unsigned(self) -> QParams:
+        return replace(self, unsigned=self.dtype is INT8)
 
     def quantize(self, real: ArrayLike) -> np.ndarray:
         levels = np.rint(np.asarray(real, np.float64) / self.scale) + self.zero_point

@@ -37,7 +37,7 @@ class TensorSpec:
     quant: QParams | None = None
     """How it must be stored, once that is decided."""
     unsigned: bool = False
-    """If its levels have 8 bits, they enter or leave the NPU as uint8."""
+    """If its levels have 8 bits, they are handed over as uint8, each 128 higher."""
 
     @classmethod
     def of(cls, name: str, value: Any) -> TensorSpec:
@@ -47,6 +47,14 @@ class TensorSpec:
     @property
     def is_float(self) -> bool:
         return self.dtype is not None and self.dtype.is_floating_point
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        """That of what the caller gives or gets."""
+        if not (self.integer and self.quant):
+            return self.dtype
+        quant = self.quant.as_unsigned() if self.unsigned else self.quant
+        return torch.uint8 if quant.unsigned else getattr(torch, quant.dtype.name)
 
     @property
     def order(self) -> Shape:
@@ -81,6 +89,8 @@ class Signature:
     """They arrive as bytes, and the model wants (byte / 255 - mean) / std."""
     nhwc_outputs: tuple[int, ...] = ()
     """The positions of the outputs that the model makes as NCHW, and that leave as NHWC."""
+    is_nhwc: bool = False
+    """The model itself takes its images as NHWC."""
 
     @property
     def own_state(self) -> tuple[State, ...]:
@@ -147,6 +157,7 @@ class Signature:
     def with_camera(self, nhwc: bool, pixels: Pixels | None) -> Signature:
         """Images are the float inputs of four axes that are not state, and of those, the ones with
         at most four channels if there are any."""
+        nhwc = nhwc and not self.is_nhwc
         if not nhwc and not pixels:
             return self
         held = {tie.input for tie in self.state}
@@ -160,13 +171,21 @@ class Signature:
         coloured = [i for i, shape in shapes.items() if min(shape[1], shape[1 if nhwc else 3]) <= 4]
         images, inputs = tuple(coloured or shapes), list(self.inputs)
         for index in images:
-            spec = replace(inputs[index], dtype=torch.uint8) if pixels else inputs[index]
+            spec = inputs[index]
+            if spec.quant:
+                raise InputError(
+                    f"input {spec.name} is already quantized, and keeps its type and layout. To "
+                    "read images for it, give mean and std alone"
+                )
+            spec = replace(spec, dtype=torch.uint8) if pixels else spec
             shape = tuple(spec.shape[axis] for axis in CHANNELS_LAST)
             inputs[index] = replace(spec, shape=shape, channels_last=False) if nhwc else spec
         outputs = self.outputs
         if not any(spec.channels_last for spec in inputs):
             outputs = tuple(replace(spec, channels_last=False) for spec in outputs)
-        return Signature(tuple(inputs), outputs, self.state, images, nhwc, pixels)
+        return replace(
+            self, inputs=tuple(inputs), outputs=outputs, images=images, nhwc=nhwc, pixels=pixels
+        )
 
     def with_nhwc_outputs(self) -> Signature:
         """Every output of four axes but state, which must stay as its input is."""
@@ -186,6 +205,9 @@ class Signature:
 
     def with_integers(self, dtype: DType | None) -> Signature:
         """With a type, the caller gives and gets every float tensor as levels."""
+        for spec in (*self.arguments, *self.results) if dtype else ():
+            if spec.quant and (spec.unsigned or spec.integer is not dtype):
+                raise InputError(f"{spec.name} is already quantized, and stays {spec.stored_dtype}")
         inputs, outputs = (
             (
                 *(replace(x, integer=dtype) if x.is_float and dtype else x for x in seen),

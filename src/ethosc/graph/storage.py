@@ -77,5 +77,6 @@ class Storage:
                 elif spec.integer:
                     unused = QParams.covering(0, 1, spec.integer)
                     quant = stored.get(call) or self.entering(call) or unused
+                    quant = quant.as_unsigned() if spec.unsigned else quant
                     specs[index] = replace(spec, quant=quant)
         return replace(signature, inputs=tuple(inputs), outputs=tuple(outputs))

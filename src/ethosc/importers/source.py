@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ethosc.errors import CompileError
-from ethosc.graph.model import Model
+from ethosc.formats.tflite_schema import Original
+from ethosc.graph.model import Call, Model
 from ethosc.graph.signature import Signature
 from ethosc.graph.traits import Trait
 
@@ -28,6 +29,12 @@ class Source:
     """That runtime's name."""
     example: tuple[Tensor, ...] | None = None
     """The inputs that came with the model."""
+    is_checked: bool = False
+    """The importer has itself compared each op with the original's."""
+    original: Original | None = None
+    keeping: Callable[[Mapping[Call, str]], Source | None] = lambda on_cpu: None
+    """Given the calls that are left to the CPU, each with the reason if there is one: the source to
+    compile instead, if the original's runtime could not run just those."""
 
     def example_or_noise(self) -> tuple[Tensor, ...]:
         random = torch.Generator().manual_seed(0)
@@ -55,7 +62,8 @@ class Source:
 
         With state of its own, a model must agree on a few calls in a row.
         """
-        if self.model.is_quantized or any(call.has(Trait.RANDOM) for call in self.model.calls):
+        is_random = any(call.has(Trait.RANDOM) for call in self.model.calls)
+        if self.is_checked or self.model.is_quantized or is_random:
             return
         signature, reference, outputs = self.signature, self.reference(), None
         for inputs in samples[: _STATEFUL_CALLS if signature.own_state else 1]:

@@ -132,7 +132,9 @@ def affine(x: Value, scale: ArrayLike, shift: ArrayLike, out: QParams) -> Value:
     if is_scaled:
         reach = x.quant.peak * x.quant.scale * np.abs(gain).max()
         x = multiply(x, np.asarray(scale), QParams.covering(-reach, reach, INT16))
-    return add(x, np.asarray(shift), out)
+    # A scale of ones may still broadcast x.
+    grows = np.broadcast_shapes(x.shape, gain.shape) != x.shape
+    return add(x, offset if grows else np.asarray(shift), out)
 
 
 def total(

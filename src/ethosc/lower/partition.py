@@ -42,6 +42,7 @@ def partition(
     structure, required = storage.structure, storage.required_by(signature)
     model, reasons, stated = structure.model, dict(refused), {**storage.stated, **required}
     unsigned = {call for call, spec in model.edges(signature) if spec.unsigned}
+    unsigned |= {call for call in model.calls if call.unsigned}
     while True:
         stages = _stages(structure, reasons)
         known, quants = len(reasons), dict(stated)

@@ -17,10 +17,9 @@ Boundaries = tuple[BoundaryTensor, ...]
 
 def as_unsigned(boundaries: Boundaries, edges: Set[Call]) -> Boundaries:
     return tuple(
-        replace(x, quant=replace(x.quant, unsigned=True))
-        if x.call in edges and x.call.is_float and x.quant.dtype is ir.INT8 else x
+        replace(x, quant=x.quant.as_unsigned()) if x.call in edges and x.call.is_float else x
         for x in boundaries
-    )  # fmt: skip
+    )
 
 
 def flip_edges(graph: ir.Graph, inputs: Boundaries, outputs: Boundaries) -> ir.Graph:

@@ -27,7 +27,8 @@ def package(
 
     def kept(leaf: Any) -> Any:
         if isinstance(leaf, Call) and leaf not in new:
-            new[leaf] = Call(INPUT, (), {}, leaf.shape, leaf.dtype, leaf.name, leaf.scope)
+            described = leaf.shape, leaf.dtype, leaf.name, leaf.scope
+            new[leaf] = Call(INPUT, (), {}, *described, unsigned=leaf.unsigned)
         return new[leaf] if isinstance(leaf, Call) else leaf
 
     steps: list[Call | Delegate] = []

@@ -14,7 +14,7 @@ from ethosc.data.spool import Spool
 from ethosc.export.artifact import Artifact
 from ethosc.graph.camera import as_camera_gives, give_outputs, take_images
 from ethosc.graph.fold import fold
-from ethosc.graph.model import Model
+from ethosc.graph.model import Call, Model
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.importers import Source
@@ -58,9 +58,16 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
         data = originals.mapped(lambda inputs: as_camera_gives(inputs, signature))
         probes = examples(source, signature, originals.probes)
         evaluator = IntegerEvaluator(probes, signature, _tuner(vela, options))
-        quantized = quantize(model, signature, data, options.quant, evaluator, _sram_limit(options))
+        while True:
+            quantized = quantize(
+                model, signature, data, options.quant, evaluator, _sram_limit(options)
+            )
+            plan = evaluator.plan(quantized.candidate)
+            on_cpu = {x: plan.reasons.get(x, "") for x in plan.steps if isinstance(x, Call)}
+            if not (revised := source.keeping(on_cpu)):
+                break
+            source, (model, _) = revised, adapt(revised, options)
 
-        plan = evaluator.plan(quantized.candidate)
         diagnostics.require(plan, options)
         test_inputs = region_inputs(plan, signature.fed_back(data.probes[0], None))
         if options.verify:
@@ -73,7 +80,7 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
     program = package(plan, options.target, test_inputs)
     report = reporting.report(plan, program.regions, options, found, notes)
     sample = [as_array(x).copy() for x in data.probes[0][: len(signature.arguments)]]
-    return Build(Artifact(program, report, sample), quantized.candidate, plan)
+    return Build(Artifact(program, report, sample, source.original), quantized.candidate, plan)
 
 
 def adapt(source: Source, options: Options) -> tuple[Model, Signature]:

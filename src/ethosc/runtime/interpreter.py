@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,8 +37,9 @@ _COPY_ROW = "executorch_prim::et_copy_index"
 class Interpreter:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._kernels = _find_kernels(program)
+        self._kernels = _find_kernels(program) if program.container == ".pte" else {}
         self._memory = _allocate(program)
+        self._tflite = _tflite_operators(program, self._memory)
         self._simulator = functools.cache(Simulator)
         # By value: the index of the one that it now stands for, and a counter's latest number.
         self._moved: dict[int, int] = {}
@@ -50,6 +52,8 @@ class Interpreter:
     def reset(self) -> None:
         """As when it was loaded. Planned tensors overlap, so first values go in last."""
         self._moved, self._numbers = {}, {}
+        if self._tflite:
+            self._tflite.reset()
         for index, memory in self._memory.items():
             if self._tensor(index).location:
                 memory[...] = 0
@@ -78,7 +82,9 @@ class Interpreter:
                 return
             step = steps[position]
             position += 1
-            if not isinstance(step, Jump):
+            if self._tflite and isinstance(step, CpuCall):
+                self._tflite.run(position - 1)
+            elif not isinstance(step, Jump):
                 self._execute(step)
             elif not np.all(self._argument(*step.arguments)):
                 position = step.destination
@@ -121,9 +127,19 @@ class Interpreter:
         return tensor
 
 
+def _tflite_operators(program: Program, memory: dict[int, np.ndarray]) -> Any:
+    if program.container != ".tflite" or not program.cpu_operators:
+        return None
+    if not importlib.util.find_spec("ai_edge_litert"):
+        raise InputError("to run this file's CPU operators, run: pip install 'ethosc[tflite]'")
+    from ethosc.runtime.tflite_operators import CpuOperators
+
+    return CpuOperators(program.content, memory)
+
+
 def _find_kernels(program: Program) -> dict[tuple[str, str], Kernel]:
     names = {(x.operator, x.overload) for x in program.steps if isinstance(x, CpuCall)}
-    found = {name: _find_kernel(*name) for name in names} if program.container == ".pte" else {}
+    found = {name: _find_kernel(*name) for name in names}
     if missing := sorted({name[0] for name in names if not found.get(name)}):
         listed = ", ".join(map(repr, missing))
         raise InputError(f"the simulator cannot run these CPU operators: {listed}")

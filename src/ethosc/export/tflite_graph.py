@@ -1,0 +1,295 @@
+"""Writing the .tflite that stands in for another: the same inputs and outputs, its state hidden as
+it was, and the operators that the NPU cannot run as they were.
+
+Importing this needs the `tflite` extra.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from flatbuffers import flexbuffers
+
+from ethosc.errors import CompileError
+from ethosc.export.artifact import Delegate
+from ethosc.export.tflite import fast_tensor_size
+from ethosc.export.tflite_arena import Arena, NpuOperator
+from ethosc.formats import commands, tflite_model
+from ethosc.formats import tflite_schema as schema
+from ethosc.formats.metadata import KEY, Metadata, Port, numbered_key
+from ethosc.formats.payload import Payload
+from ethosc.formats.tflite_model import Assembly, Encoding
+from ethosc.formats.tflite_schema import Original, Storage
+from ethosc.graph.model import Call, aten
+from ethosc.graph.signature import State, TensorSpec
+from ethosc.lower.program import Partition
+from ethosc.sim import Simulator
+
+_BYTES = Encoding("uint8")
+
+
+def write(program: Partition[Delegate], original: Original) -> bytes:
+    return _Writer(program, original).write()
+
+
+class _Writer:
+    def __init__(self, program: Partition[Delegate], original: Original) -> None:
+        self._program, self._source = program, tflite_model.unpack(original.content)
+        self._old, self._new = self._source.subgraphs[0], Assembly(self._source)
+        self._graph = self._new.main
+        self._states = list(zip(program.signature.own_state, original.state, strict=True))
+        self._held: defaultdict[Call, dict[Encoding, int]] = defaultdict(dict)
+        """The tensors that hold each call's result."""
+        self._edges: dict[int, int] = {}
+        """For each input and output of the original, the tensor that stands for it."""
+        self._variables: dict[Call, int] = {}
+        """For the new value of each state that is in a variable tensor, that tensor."""
+        self._made: dict[Call, dict[int, int]] = {}
+        """For each operator that is kept, the tensors that stand for its own."""
+        self._npu: list[tuple[NpuOperator, Delegate]] = []
+
+    def write(self) -> bytes:
+        model, signature = self._program.model, self._program.signature
+        for call, spec, old in zip(model.inputs, signature.inputs, self._old.inputs, strict=False):
+            index = self._new.add_tensor(self._edge(old, spec))
+            self._held[call][_encoding(spec)] = self._edges[old] = index
+        handles = self._read_state()
+        for step in self._program.steps:
+            if isinstance(step, Call):
+                self._add_cpu_step(step)
+            else:
+                self._add_delegate(step)
+        for tie, handle in handles.items():
+            new = self._tensor(model.outputs[tie.output], _encoding(signature.inputs[tie.input]))
+            self._new.add_operator("ASSIGN_VARIABLE", [handle, new], [])
+        for x, spec, old in zip(model.outputs, signature.outputs, self._old.outputs, strict=False):
+            if old not in self._edges:
+                self._edges[old] = self._output(x, spec, old)
+        self._graph.inputs = [self._edges[old] for old in self._old.inputs]
+        self._graph.outputs = [self._edges[old] for old in self._old.outputs]
+        self._copy_descriptions()
+        if self._npu:
+            self._plan_memory()
+        return tflite_model.pack(self._new.model)
+
+    def _edge(self, old: int, spec: TensorSpec) -> Any:
+        """The original's tensor, with another type only if the user asked for one."""
+        tensor, encoding = self._new.copied(self._old.tensors[old]), _encoding(spec)
+        if encoding != Encoding.of(tensor):
+            asked = encoding.tensor("", ())
+            tensor.type, tensor.quantization = asked.type, asked.quantization
+        return tensor
+
+    def _output(self, x: Any, spec: TensorSpec, old: int) -> int:
+        if not isinstance(x, Call):
+            return self._new.add_tensor(self._new.copied(self._old.tensors[old]))
+        index, tensor = self._tensor(x, _encoding(spec)), self._edge(old, spec)
+        if index not in self._edges.values() and not self._graph.tensors[index].isVariable:
+            self._graph.tensors[index] = tensor
+            return index
+        # One tensor cannot have two names.
+        shape = np.array(x.shape, "<i4")
+        sizes = self._new.add_tensor(Encoding("int32").tensor("", shape.shape), shape.tobytes())
+        self._new.add_operator("RESHAPE", [index, sizes], [index := self._new.add_tensor(tensor)])
+        return index
+
+    def _tensor(self, call: Call, encoding: Encoding) -> int:
+        """One that holds the call's result in this way. The CPU converts it if need be."""
+        held = self._held[call]
+        if encoding not in held:
+            have, source = next(iter(held.items()))
+            name = "QUANTIZE" if encoding.scale else "DEQUANTIZE" if have.scale else "CAST"
+            tensor = encoding.tensor(f"{call.origin.module}:{encoding.dtype}", call.shape)
+            held[encoding] = self._new.add_tensor(tensor)
+            self._new.add_operator(name, [source], [held[encoding]])
+        return held[encoding]
+
+    def _read_state(self) -> dict[State, int]:
+        """Returns the handle of each resource variable."""
+        model, signature, new = self._program.model, self._program.signature, self._new
+        handles: dict[State, int] = {}
+        if any(storage is Storage.RESOURCE for _, storage in self._states):
+            new.add_operator("CALL_ONCE", [], [], initSubgraphIndex=len(new.model.subgraphs))
+            start = new.add_subgraph(b"initial state")
+        for (tie, storage), first in zip(self._states, signature.stored_initial_state, strict=True):
+            if storage is Storage.OPERATOR:
+                continue
+            spec = signature.inputs[tie.input]
+            encoding = _encoding(spec)
+            index = new.add_tensor(encoding.tensor(spec.name, spec.shape))
+            self._held[model.inputs[tie.input]][encoding] = index
+            if storage is Storage.VARIABLE:
+                # TFLite Micro fills it with its zero point, at the start and on Reset().
+                self._graph.tensors[index].isVariable = True
+                self._variables[model.outputs[tie.output]] = index
+                continue
+            value = new.add_tensor(
+                encoding.tensor(spec.name, spec.shape), first.numpy().tobytes(), start
+            )
+            new.add_operator("ASSIGN_VARIABLE", [self._handle(spec.name, start), value], [], start)
+            handles[tie] = self._handle(spec.name, self._graph)
+            new.add_operator("READ_VARIABLE", [handles[tie]], [index])
+        return handles
+
+    def _handle(self, name: str, graph: Any) -> int:
+        handle = self._new.add_tensor(Encoding("resource").tensor(name, ()), graph=graph)
+        self._new.add_operator("VAR_HANDLE", [], [handle], graph, container="", sharedName=name)
+        return handle
+
+    def _add_cpu_step(self, step: Call) -> None:
+        if step.op is aten.clone.default:
+            self._held[step] = self._held[step.args[0]]
+        elif step.op is operator.getitem:
+            old = self._old.operators[step.args[0].args[0].position].outputs
+            if step.args[1] < len(old):
+                index = self._made[step.args[0]][old[step.args[1]]]
+                self._held[step][Encoding.of(self._graph.tensors[index])] = index
+        else:
+            kept, *arguments = step.args
+            tensors = self._made[step] = {
+                index: self._tensor(x, Encoding.of(old))
+                for index, x in zip(kept.operands, arguments, strict=True)
+                if not (old := self._old.tensors[index]).isVariable
+            }
+            self._new.copy_operator(self._old.operators[kept.position], tensors)
+
+    def _add_delegate(self, delegate: Delegate) -> None:
+        metadata = delegate.metadata
+        inputs = [
+            self._tensor(x.call, _stored(x.call, port))
+            for x, port in zip(delegate.inputs, metadata.inputs, strict=True)
+        ]
+        if any(i in x.outputs for x, _ in self._npu for i in self._variables_among(inputs)):
+            raise CompileError("a variable tensor would be read after its next value is written")
+        outputs = []
+        for x, port in zip(delegate.outputs, metadata.outputs, strict=True):
+            encoding = _stored(x.call, port)
+            if (index := self._variables.get(x.call)) is None:
+                index = self._new.add_tensor(encoding.tensor(port.name, port.shape))
+            self._held[x.call].setdefault(encoding, index)
+            outputs.append(index)
+        placed = NpuOperator(len(self._graph.operators), delegate.payload, inputs, outputs)
+        self._npu.append((placed, delegate))
+        variables = self._variables_among([*inputs, *outputs])
+        inputs, outputs = ([i for i in side if i not in variables] for side in (inputs, outputs))
+        self._add_npu_operator([*inputs, *variables], outputs)
+
+    def _add_npu_operator(self, inputs: list[int], outputs: list[int]) -> None:
+        added = self._new.add_operator(schema.OPERATOR_NAME, inputs, outputs)
+        added.customOptions = list(flexbuffers.Dumps(schema.OPERATOR_KIND))
+
+    def _variables_among(self, tensors: Sequence[int]) -> list[int]:
+        return [index for index in dict.fromkeys(tensors) if index in self._variables.values()]
+
+    def _copy_descriptions(self) -> None:
+        """Labels, signatures and the like, as far as they are about the inputs and outputs."""
+        source, model = self._source, self._new.model
+        model.description, model.signatureDefs = "Compiled by ethosc", []
+        for entry in source.metadata:
+            name, data = tflite_model.name_of(entry), source.buffers[entry.buffer].data
+            if data is not None and name not in schema.ABOUT_TENSORS and not name.startswith(KEY):
+                self._new.add_metadata(name, data)
+        for signature in copy.deepcopy(source.signatureDefs):
+            ends = [*(signature.inputs or []), *(signature.outputs or [])]
+            if not signature.subgraphIndex and all(x.tensorIndex in self._edges for x in ends):
+                for end in ends:
+                    end.tensorIndex = self._edges[end.tensorIndex]
+                model.signatureDefs.append(signature)
+
+    def _plan_memory(self) -> None:
+        graph, new, last = self._graph, self._new, self._npu[-1][1]
+        arena = Arena([each for each, _ in self._npu], self._lives(), self._variables.values())
+        calls = [(x.position, arena.placed(x), self._described(x, d)) for x, d in self._npu]
+        for (_, payload, _), (_, delegate) in zip(calls, self._npu, strict=True):
+            _require_same(payload, delegate)
+        # TFLite Micro takes a tensor's memory for free after the last operator that names it.
+        if self._variables and (later := graph.operators[calls[-1][0] + 1 :]):
+            if len(later) == sum(_is_conversion(new.model, each) for each in later):
+                for index in (index for each in later for index in each.outputs):
+                    arena.set_apart(index, 8 * math.prod(graph.tensors[index].shape))
+            else:
+                # A kernel may ask for working memory, which no plan can place.
+                idle = Payload(commands.emptied(last.payload.commands), bytes(16), 0, (), ())
+                calls.append(
+                    (len(graph.operators), idle, replace(calls[-1][2], inputs=(), outputs=()))
+                )
+                self._add_npu_operator([], [])
+        fast = fast_tensor_size(max(metadata.fast_scratch_size for *_, metadata in calls))
+        scratch = [
+            new.add_tensor(_BYTES.tensor(name, [size]))
+            for name, size in (("scratch", arena.size), ("scratch_fast", fast))
+        ]
+        for number, (position, payload, metadata) in enumerate(calls):
+            constants = (
+                ("ethos_u_command_stream", payload.commands),
+                ("read_only", payload.weights),
+            )
+            leading = [new.add_tensor(_BYTES.tensor(n, [len(data)]), data) for n, data in constants]
+            graph.operators[position].inputs[:0] = [*leading, *scratch]
+            new.add_metadata(numbered_key(number), metadata.to_bytes())
+        offsets = arena.offsets | dict.fromkeys(scratch, 0)
+        count = sum(len(each.tensors) for each in new.model.subgraphs)
+        plan = [offsets.get(index, schema.UNPLANNED) for index in range(count)]
+        header = [0, len(new.model.subgraphs), count]
+        new.add_metadata(schema.MEMORY_PLAN, np.array([*header, *plan], "<i4").tobytes())
+
+    def _lives(self) -> dict[int, range]:
+        graph, uses = self._graph, defaultdict[int, list[int]](list)
+        steps = [graph.inputs, *(x.inputs + x.outputs for x in graph.operators), graph.outputs]
+        for position, tensors in enumerate(steps, -1):
+            for index in tensors:
+                uses[index].append(position)
+        return {index: range(found[0], found[-1] + 1) for index, found in uses.items()}
+
+    def _described(self, placed: NpuOperator, delegate: Delegate) -> Metadata:
+        """Of the operands that are not variables, by their names in the file."""
+        metadata = delegate.metadata
+        inputs, outputs = (
+            tuple(
+                replace(port, name=tflite_model.name_of(self._graph.tensors[index]))
+                for port, index in zip(ports, indices, strict=True)
+                if index not in self._variables.values()
+            )
+            for ports, indices in (
+                (metadata.inputs, placed.inputs),
+                (metadata.outputs, placed.outputs),
+            )
+        )
+        callers = tuple(tie for tie in metadata.state if tie.initial is None)
+        return replace(metadata, inputs=inputs, outputs=outputs, state=callers)
+
+
+def _encoding(spec: TensorSpec) -> Encoding:
+    if not (spec.integer and spec.quant):
+        return Encoding(str(spec.dtype).removeprefix("torch."))
+    dtype = "uint8" if spec.unsigned else spec.quant.dtype.name
+    return Encoding(dtype, spec.quant.scale, spec.quant.zero_point + 128 * spec.unsigned)
+
+
+def _stored(call: Call, port: Port) -> Encoding:
+    return Encoding("bool" if call.dtype is torch.bool else port.dtype, port.scale, port.zero_point)
+
+
+def _is_conversion(model: Any, each: Any) -> bool:
+    return tflite_model.operator_name(model, each) in ("QUANTIZE", "DEQUANTIZE", "ASSIGN_VARIABLE")
+
+
+def _require_same(payload: Payload, delegate: Delegate) -> None:
+    """What was checked is Vela's stream. One with copies added must give just the same."""
+    if payload.commands != delegate.payload.commands:
+        actual, wanted = (
+            Simulator(x).run(delegate.test_inputs) for x in (payload, delegate.payload)
+        )
+        if not all(map(np.array_equal, actual, wanted)):
+            raise CompileError(
+                "the command stream gives another result once its operands are placed. Nothing "
+                "was written. This is a fault in ethosc; please report it."
+            )

@@ -1,0 +1,427 @@
+"""Turns a .tflite's main graph into a `Model` of real values, with its state as last arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import ethosc.importers.tflite.operators  # noqa: F401  (registers the converters)
+from ethosc.errors import CompileError, InputError
+from ethosc.formats import tflite_model
+from ethosc.formats.tflite_model import Encoding
+from ethosc.formats.tflite_schema import Storage
+from ethosc.graph.model import INPUT, Call, Model, Scope, aten, record
+from ethosc.graph.signature import Signature, State, TensorSpec, output_name
+from ethosc.graph.traits import Trait
+from ethosc.importers import builder
+from ethosc.importers.tflite.kept import KeptOperator, Operand, run_kept
+from ethosc.importers.tflite.node import CONVERTERS, ON_LEVELS, Node, NotConverted, qparams, rounded
+from ethosc.importers.tflite.witness import Witness
+from ethosc.importers.torch.state import with_state
+from ethosc.ir import Origin
+from ethosc.messages import summary
+
+MAX_OPERATORS = 20_000
+"""With loops unrolled."""
+_VARIABLE_OPERATORS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
+_RANDOM = ("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL")
+_PLAIN = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32")
+
+
+class Importer:
+    """After it is made, `model`, `signature` and `storage` are the result."""
+
+    def __init__(self, file: Any, witness: Witness, kept: Mapping[int, str]) -> None:
+        self.kept = dict(kept)
+        """Why operators of the main graph, by position, stay as they are."""
+        self.positions: dict[Origin, int] = {}
+        self.tensors: dict[Call, int] = {}
+        """The tensor of the main graph that each call makes, if any."""
+        self._file, self._main, self._witness = file, file.subgraphs[0], witness
+        self._seen, self._values = witness.calls[0], dict[int, Any]()
+        self._uses = Counter(i for x in self._main.operators for i in set(x.inputs))
+        self._uses.update(self._main.outputs)
+        self._first: dict[Hashable, Tensor] = {}
+        self._old: dict[Hashable, tuple[Call, Storage]] = {}
+        self._current: dict[Hashable, Any] = {}
+        self._exposed: dict[int, Any] = {}
+        self._open: set[int] = set()
+        """Tensors whose shapes may depend on the data."""
+        self._scope, self._count = Scope(Origin()), 0
+
+        main = self._main
+        names = _distinct([self._name(i) or f"input{n}" for n, i in enumerate(main.inputs)])
+        for index, name in zip(main.inputs, names, strict=True):
+            self._values[index] = self._entering(main.tensors[index], name, "input")
+        for position, name in enumerate(_distinct(list(map(self._label, main.operators)))):
+            self._add(position, name)
+        self._finish([self._values[index] for index in main.inputs])
+
+    def _finish(self, inputs: list[Call]) -> None:
+        main = self._main
+        outputs = [self._leaving(index) for index in main.outputs]
+        updates = {old: _copy(self._current[key], old) for key, (old, _) in self._old.items()}
+        self.model = builder.within_limits(with_state(inputs, outputs, updates))
+        held = self.model.inputs[len(inputs) :]
+        keys = {old: key for key, (old, _) in self._old.items()}
+        self.storage = tuple(self._old[keys[old]][1] for old in held)
+        names = _distinct([self._name(i) or output_name(n) for n, i in enumerate(main.outputs)])
+        first = [
+            self._first.get(keys[old], torch.zeros(old.shape, dtype=old.dtype)) for old in held
+        ]
+        self.signature = Signature(
+            (
+                *(self._spec(i, x.name, x) for i, x in zip(main.inputs, inputs, strict=True)),
+                *(TensorSpec.of(old.name, old) for old in held),
+            ),
+            (
+                *map(self._spec, main.outputs, names, outputs),
+                *(TensorSpec.of(f"{old.name}.next", old) for old in held),
+            ),
+            tuple(
+                State(len(inputs) + n, len(outputs) + n, x.reshape(old.shape).to(old.dtype))
+                for n, (old, x) in enumerate(zip(held, first, strict=True))
+            ),
+            is_nhwc=True,
+        )
+
+    def _spec(self, index: int, name: str, x: Any) -> TensorSpec:
+        encoding, spec = Encoding.of(self._main.tensors[index]), TensorSpec.of(name, x)
+        if not (quant := qparams(encoding)):
+            return spec
+        return replace(spec, integer=quant.dtype, quant=quant, unsigned=encoding.dtype == "uint8")
+
+    def _name(self, index: int) -> str:
+        return tflite_model.name_of(self._main.tensors[index])
+
+    def _label(self, operator: Any) -> str:
+        """An operator has no name but that of its result."""
+        if not operator.outputs:
+            return "no result"
+        return self._name(operator.outputs[0]) or f"tensor {operator.outputs[0]}"
+
+    def _entering(self, tensor: Any, name: str, role: str) -> Call:
+        encoding, scope = Encoding.of(tensor), Scope(Origin(op=f"{role} {name}"))
+        return Call(
+            INPUT, (), {}, tuple(tensor.shape), _dtype(encoding), name, scope, qparams(encoding),
+            unsigned=role == "input" and _is_unsigned(encoding),
+        )  # fmt: skip
+
+    def _leaving(self, index: int) -> Any:
+        """For an output or a kept operator: the call whose levels are just the tensor's."""
+        x, tensor = self._value(self._main, self._values, index), self._main.tensors[index]
+        encoding = Encoding.of(tensor)
+        if isinstance(x, Tensor) and not tflite_model.is_constant(self._file, tensor):
+            tflite_model.make_constant(self._file, tensor, encoding.encode(x.numpy()))
+        if not isinstance(x, Call) or not encoding.scale or _is_on_cpu(x):
+            return x
+        if index not in self._exposed:
+            self._exposed[index] = replace(_copy(x, x), unsigned=_is_unsigned(encoding))
+        return self._exposed[index]
+
+    def _value(self, graph: Any, values: dict[int, Any], index: int) -> Any:
+        if index < 0:
+            return None
+        tensor = graph.tensors[index]
+        if tensor.isVariable:
+            if graph is not self._main or self._uses[index] > 1:
+                raise InputError(f"variable {tflite_model.name_of(tensor)!r} is not one operator's")
+            return self._state(index, tensor, self._name(index), Storage.VARIABLE)
+        if index not in values:
+            if not tflite_model.is_constant(self._file, tensor):
+                if 0 in tensor.shape:
+                    return None
+                raise InputError(
+                    f"nothing computes {tflite_model.name_of(tensor)!r} before its use"
+                )
+            values[index] = _constant(tensor, tflite_model.levels(self._file, tensor))
+        return values[index]
+
+    def _state(self, key: Hashable, tensor: Any, name: str, storage: Storage) -> Any:
+        if key not in self._current:
+            name = _distinct([*(old.name for old, _ in self._old.values()), name or "state"])[-1]
+            self._current[key] = self._entering(tensor, name, "state")
+            self._old[key] = self._current[key], storage
+        return self._current[key]
+
+    def _add(self, position: int, label: str) -> None:
+        main = self._main
+        operator = main.operators[position]
+        name = tflite_model.operator_name(self._file, operator)
+        self._scope = Scope(Origin(label, name), ((label, name),))
+        if name not in _VARIABLE_OPERATORS:
+            self.positions[self._scope.origin] = position
+        if self._fold(name, operator):
+            return
+        if position not in self.kept:
+            before = dict(self._current), dict(self._old)
+            try:
+                self._convert(main, operator, self._values)
+                return
+            except NotConverted as error:
+                self.kept[position], (self._current, self._old) = str(error), before
+        self._keep(position)
+
+    def _fold(self, name: str, operator: Any) -> bool:
+        """What depends on constants alone, LiteRT has already computed."""
+        tensors = [self._main.tensors[i] for i in operator.inputs if i >= 0]
+        is_pure = not tflite_model.is_custom(self._file, operator) and name not in _RANDOM
+        is_pure &= not tflite_model.subgraph_fields(operator)
+        constant = all(tflite_model.is_constant(self._file, tensor) for tensor in tensors)
+        if not (is_pure and constant and tensors and self._seen.keys() >= set(operator.outputs)):
+            return False
+        for index in operator.outputs:
+            tflite_model.make_constant(self._file, self._main.tensors[index], self._seen[index])
+        return True
+
+    def _run(self, subgraph: int, arguments: Sequence[Any]) -> list[Any]:
+        graph = self._file.subgraphs[subgraph]
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        self._count += 1
+        for operator in graph.operators:
+            self._convert(graph, operator, values)
+        return [self._value(graph, values, index) for index in graph.outputs]
+
+    def _convert(self, graph: Any, operator: Any, values: dict[int, Any]) -> None:
+        node, is_main = Node(self._file, graph, operator, self._run), graph is self._main
+        if not is_main and (count := self._count + 1) > MAX_OPERATORS:
+            raise NotConverted(f"unrolled, it has over {MAX_OPERATORS:,} operators")
+        self._count = self._count if is_main else count
+        operands = [self._value(graph, values, index) for index in operator.inputs]
+        if is_main and self._open.intersection(operator.inputs):
+            raise NotConverted("the shape of its input depends on the data")
+        if node.name in _VARIABLE_OPERATORS:
+            return self._access_variable(node, operands, values)
+        if is_main and node.name == "QUANTIZE" and self._quantize_in_place(node, operands[0]):
+            values[operator.outputs[0]] = operands[0]
+            return None
+        results = self._results(node, operands)
+        for index, x in zip(operator.outputs, results, strict=True):
+            if is_main and index in self._seen and self._seen[index].shape != tuple(x.shape):
+                raise NotConverted("as ethosc reads it, its result has another shape than LiteRT's")
+        for index, x in zip(operator.outputs, results, strict=True):
+            if is_main and isinstance(x, Call) and x.scope is None:
+                self.tensors[x] = index
+        for index, x in zip(operator.outputs, results, strict=True):
+            values[index] = x.attribute(self._scope) if isinstance(x, Call) else x
+        for position, x in node.updates.items():
+            self._current[operator.inputs[position]] = x.attribute(self._scope)
+        return None
+
+    def _results(self, node: Node, operands: list[Any]) -> list[Any]:
+        operator, tensors = node.operator, node.graph.tensors
+        if tflite_model.is_custom(self._file, operator):
+            raise NotConverted("it is a custom operator")
+        if node.name not in CONVERTERS:
+            raise NotConverted("it has no lowering to the NPU")
+        for index, x in zip(operator.inputs, operands, strict=True):
+            if x is NotImplemented or (isinstance(x, Call) and not _is_plain(tensors[index])):
+                raise NotConverted(f"the NPU cannot read {_described(tensors[index])}")
+        if odd := [tensors[i] for i in operator.outputs if not _is_plain(tensors[i])]:
+            raise NotConverted(f"the NPU cannot write {_described(odd[0])}")
+        converter, encodings = (
+            CONVERTERS[node.name],
+            [Encoding.of(tensors[i]) for i in operator.outputs],
+        )
+        try:
+            if (
+                node.name in ON_LEVELS
+                and (old := node.quant(0))
+                and (new := qparams(node.out)) != old
+            ):
+                assert new
+                shift = (old.zero_point - new.zero_point) * new.scale
+                operands = [
+                    rounded(operands[0] * (new.scale / old.scale) + shift, new),
+                    *operands[1:],
+                ]
+            inspect.signature(converter).bind(node, *operands)
+            results = converter(node, *operands)
+            results = list(results) if isinstance(results, list | tuple) else [results]
+            return [_as_stored(x, each) for x, each in zip(results, encodings, strict=True)]
+        except (
+            ArithmeticError, AssertionError, AttributeError, CompileError, LookupError,
+            RuntimeError, TypeError, ValueError,
+        ) as error:  # fmt: skip
+            # LiteRT has run it, so it is valid: just not in a form that the converter knows.
+            raise NotConverted(
+                f"ethosc does not know this form of it ({summary(error)})"
+            ) from error
+
+    def _quantize_in_place(self, node: Node, x: Any) -> bool:
+        """A float tensor that is only ever quantized is made so from the start."""
+        is_float = Encoding.of(node.tensor(0)).dtype == "float32" and isinstance(x, Call)
+        if not is_float or x.quant or not node.out.scale or self._uses[node.operator.inputs[0]] > 1:
+            return False
+        if x.op != INPUT and self.tensors.get(x) != node.operator.inputs[0]:
+            return False
+        x.quant = qparams(node.out)
+        self.tensors[x] = node.operator.outputs[0]
+        return True
+
+    def _access_variable(self, node: Node, operands: list[Any], values: dict[int, Any]) -> None:
+        options, outputs = node.options, node.operator.outputs
+        if node.name == "VAR_HANDLE":
+            values[outputs[0]] = options.container or b"", options.sharedName or b""
+        elif node.name == "CALL_ONCE":
+            current, self._current = self._current, {}
+            try:
+                self._run(options.initSubgraphIndex, [])
+                self._first |= self._current
+            finally:
+                self._current = current
+            if not all(isinstance(x, Tensor) for x in self._first.values()):
+                raise NotConverted("it gives a variable a first value that is not constant")
+        elif node.name == "ASSIGN_VARIABLE":
+            self._current[operands[0]] = operands[1]
+        else:
+            tensor, name = node.graph.tensors[outputs[0]], operands[0][1].decode(errors="replace")
+            if node.graph is self._main and outputs[0] in self._seen:
+                tensor.shape = list(self._seen[outputs[0]].shape)
+            values[outputs[0]] = self._state(operands[0], tensor, name, Storage.RESOURCE)
+
+    def _keep(self, position: int) -> None:
+        main, reason = self._main, self.kept[position]
+        operator, scope = main.operators[position], replace(self._scope, cpu_reason=reason)
+        read = [
+            i for i in dict.fromkeys(operator.inputs) if i >= 0 and 0 not in main.tensors[i].shape
+        ]
+        called = [self._file.subgraphs[getattr(*x)] for x in tflite_model.subgraph_fields(operator)]
+        touched = [main.tensors[i] for i in (*read, *operator.outputs)]
+        touched = [x for x in touched if not tflite_model.is_constant(self._file, x)]
+        inner = (Encoding.of(tensor) for graph in called for tensor in graph.tensors)
+        if not all(Encoding.of(x).is_numeric for x in touched) or Encoding("resource") in inner:
+            raise CompileError(
+                f"{scope.origin} cannot run on the NPU, since {reason}. It cannot stay on the CPU "
+                "either, since it uses resource variables, strings or lists"
+            )
+        values = {index: self._leaving(index) for index in read}
+        given = {i: x for i, x in values.items() if isinstance(x, Call)}
+        variables = [index for index in given if main.tensors[index].isVariable]
+        is_open = bool(self._open.intersection(read))
+        for index in operator.outputs:
+            tensor = main.tensors[index]
+            if is_open or self._shape(index) != tuple(tensor.shape) or _has_open_axis(tensor):
+                self._open.add(index)
+        alone, places = tflite_model.single_operator(self._file, position)
+        inputs, outputs = (
+            tuple(Operand(places[i], Encoding.of(main.tensors[i]), self._shape(i)) for i in side)
+            for side in (given, (*operator.outputs, *variables))
+        )
+        runnable = None if position in self._witness.unknown else alone
+        equivalent = self._equivalent(operator, given)
+        kept = KeptOperator(position, tuple(given), runnable, inputs, outputs, equivalent)
+        examples = [torch.empty(x.shape, dtype=_dtype(x.encoding), device="meta") for x in outputs]
+        results = record(run_kept, (kept, *given.values()), {}, examples)
+        for index, x, operand in zip(
+            (*operator.outputs, *variables), results, outputs, strict=True
+        ):
+            x.quant, x.unsigned = qparams(operand.encoding), _is_unsigned(operand.encoding)
+            x.attribute(scope)
+            if index in variables:
+                self._current[index], self._old[index] = x, (self._old[index][0], Storage.OPERATOR)
+            else:
+                self._values[index], self.tensors[x] = x, index
+
+    def _shape(self, index: int) -> tuple[int, ...]:
+        return tuple(
+            self._seen[index].shape if index in self._seen else self._main.tensors[index].shape
+        )
+
+    def _equivalent(self, operator: Any, given: Mapping[int, Call]) -> Model | None:
+        fresh = {
+            index: Call(INPUT, (), {}, x.shape, x.dtype, scope=self._scope, quant=x.quant)
+            for index, x in given.items()
+        }
+        node = Node(self._file, self._main, operator, self._run)
+        operands = [
+            fresh.get(i) or self._value(self._main, self._values, i) for i in operator.inputs
+        ]
+        try:
+            results = self._results(node, operands)
+        except NotConverted:
+            return None
+        updates = {operator.inputs[position]: x for position, x in node.updates.items()}
+        variables = (
+            updates.get(i, x) for i, x in fresh.items() if self._main.tensors[i].isVariable
+        )
+        return Model(tuple(fresh.values()), (*results, *variables))
+
+
+def _as_stored(x: Any, encoding: Encoding) -> Any:
+    quant = qparams(encoding)
+    if x.dtype != _dtype(encoding):
+        x = builder.call(aten._to_copy.default, x, dtype=_dtype(encoding))
+    is_new = isinstance(x, Call) and x.scope is None and x.quant is None
+    if quant and is_new and x.has(Trait.POINTWISE) and len(set(x.inputs)) == 1:
+        # Lowering may give a function that only scales its input's levels, and so never saturate.
+        x = builder.call(aten.clamp.default, x, quant.low, quant.high)
+    return rounded(x, quant)
+
+
+def _copy(x: Any, like: Call) -> Any:
+    """An edge of its own, stored as `like` is if that is stated."""
+    if not isinstance(x, Call) or not x.is_float:
+        return x
+    quant = like.quant or x.quant
+    return Call(aten.clone.default, (x,), {}, x.shape, x.dtype, scope=x.scope, quant=quant)
+
+
+def _constant(tensor: Any, levels: np.ndarray | None) -> Any:
+    if levels is None:
+        return NotImplemented
+    scales, zero_points = tflite_model.quantization(tensor)
+    if levels.dtype.kind == "f":
+        levels = levels.astype(np.float32)
+    elif scales.any():
+        axis, sizes = tensor.quantization.quantizedDimension, [1] * levels.ndim
+        if len(scales) > 1:
+            if not 0 <= axis < levels.ndim or levels.shape[axis] != len(scales):
+                return NotImplemented
+            sizes[axis] = -1
+        levels = ((levels - zero_points.reshape(sizes)) * scales.reshape(sizes)).astype(np.float32)
+    return torch.as_tensor(levels)
+
+
+def _dtype(encoding: Encoding) -> torch.dtype:
+    return torch.float32 if encoding.scale else getattr(torch, encoding.dtype)
+
+
+def _is_unsigned(encoding: Encoding) -> bool:
+    return encoding.dtype == "uint8" and encoding.scale is not None
+
+
+def _is_on_cpu(x: Call) -> bool:
+    return x.op == INPUT or bool(x.scope and x.scope.cpu_reason)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether its encoding says all that there is to say."""
+    encoding = Encoding.of(tensor)
+    has_scale = encoding.dtype != "float32" and tflite_model.quantization(tensor)[0].any()
+    return encoding.scale is not None or (encoding.dtype in _PLAIN and not has_scale)
+
+
+def _has_open_axis(tensor: Any) -> bool:
+    """Converters leave the first one open as a matter of course."""
+    return tensor.shapeSignature is not None and -1 in tensor.shapeSignature[1:]
+
+
+def _described(tensor: Any) -> str:
+    scales = "with these scales" if tflite_model.quantization(tensor)[0].any() else "like this"
+    return f"{'sparse ' * (tensor.sparsity is not None)}{Encoding.of(tensor).dtype} {scales}"
+
+
+def _distinct(names: list[str]) -> list[str]:
+    seen, found = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        found.append(f"{name} #{seen[name]}" if seen[name] > 1 else name)
+    return found

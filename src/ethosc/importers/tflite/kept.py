@@ -1,0 +1,59 @@
+"""An operator that stays in the output as it was, as one call of the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ethosc.errors import CompileError
+from ethosc.formats.tflite_model import Encoding
+from ethosc.graph.model import Model
+from ethosc.importers.tflite.witness import real, stored
+from ethosc.ir import Shape
+from ethosc.runtime.litert import Interpreter
+
+
+@dataclass(frozen=True)
+class Operand:
+    index: int
+    """In the model that holds the operator alone."""
+    encoding: Encoding
+    shape: Shape
+
+
+@dataclass(eq=False)
+class KeptOperator:
+    position: int
+    operands: tuple[int, ...]
+    """The tensors of the original that the call's arguments stand for."""
+    alone: bytes | None
+    """None if LiteRT cannot run it."""
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    """Its results, then the next value of each variable tensor."""
+    equivalent: Model | None
+    """In ATen ops, for a .pte."""
+
+    @cached_property
+    def interpreter(self) -> Interpreter:
+        assert self.alone
+        return Interpreter(self.alone)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self))
+
+
+def run_kept(kept: KeptOperator, *arguments: Tensor) -> list[Tensor]:
+    if torch.compiler.is_exporting():
+        if kept.equivalent is None:
+            raise CompileError("ExecuTorch has no kernel for it; write a .tflite")
+        return kept.equivalent.run(arguments)
+    if kept.alone is None:
+        return [real(x.encoding, stored(x.encoding, torch.zeros(x.shape))) for x in kept.outputs]
+    given = {x.index: stored(x.encoding, y) for x, y in zip(kept.inputs, arguments, strict=True)}
+    results = kept.interpreter.run(given, [x.index for x in kept.outputs])
+    return [real(x.encoding, y) for x, y in zip(kept.outputs, results, strict=True)]

@@ -1,0 +1,33 @@
+"""Operators that call subgraphs. Where the path does not depend on the data, it is written out."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ethosc.importers.tflite.node import Node, NotConverted, converts
+
+
+def _decided(condition: Any) -> bool:
+    if not isinstance(condition, Tensor):
+        raise NotConverted("its condition depends on the data")
+    return bool(condition)
+
+
+@converts("WHILE")
+def loop(node: Node, *values: Any) -> Any:
+    while _decided(node.run(node.options.condSubgraphIndex, values)[0]):
+        values = tuple(node.run(node.options.bodySubgraphIndex, values))
+    return values
+
+
+@converts("IF")
+def branch(node: Node, condition: Any, *values: Any) -> Any:
+    options = node.options
+    return node.run(
+        options.thenSubgraphIndex if _decided(condition) else options.elseSubgraphIndex, values
+    )
+
+
+@converts("STABLEHLO_COMPOSITE")
+def composite(node: Node, *values: Any) -> Any:
+    return node.run(node.options.decompositionSubgraphIndex, values)

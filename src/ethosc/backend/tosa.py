@@ -95,14 +95,15 @@ def _reverse(w: Writer, node: Node[ir.Reverse], x: TosaTensor) -> TosaTensor:
     return w.op("REVERSE", [x], node.shape, node.dtype, node.op.axis)
 
 
-@emits(ir.Repeat, ir.Interpolate)
-def _upscale(w: Writer, node: Node[ir.Upscale], x: TosaTensor) -> TosaTensor:
-    rows, columns = node.op.rows, node.op.columns
-    scale, edge = [2 * rows, 2, 2 * columns, 2], [rows - 1, columns - 1]
-    inputs = [x, w.shape(scale), w.shape([-n for n in edge]), w.shape(edge)]
-    if isinstance(node.op, ir.Interpolate):
+@emits(ir.Repeat, ir.Interpolate, ir.Sample)
+def _resize(w: Writer, node: Node[ir.Resize], x: TosaTensor) -> TosaTensor:
+    rows, columns = node.op.samplings(x.shape)
+    scale = [rows.unit, rows.step, columns.unit, columns.step]
+    border = [rows.border(x.shape[1]), columns.border(x.shape[2])]
+    inputs = [x, w.shape(scale), w.shape([rows.offset, columns.offset]), w.shape(border)]
+    if node.op.interpolates:
         total = w.op("RESIZE", inputs, node.shape, INT32, ts.ResizeMode.BILINEAR)
-        return w.rescale(total, 0, node.op.mean)
+        return w.rescale(total, 0, node.op.mean(x.shape))
     return w.op("RESIZE", inputs, node.shape, node.dtype, ts.ResizeMode.NEAREST)
 
 
@@ -196,6 +197,11 @@ def _max_pool(w: Writer, node: Node[ir.MaxPool], x: TosaTensor) -> TosaTensor:
     return w.op("MAX_POOL2D", [x], node.shape, node.dtype, kernel, stride, padding, _NAN_MODE)
 
 
+@emits(ir.MinAlong)
+def _least(w: Writer, node: Node[ir.MinAlong], x: TosaTensor) -> TosaTensor:
+    return w.op("REDUCE_MIN", [x], node.shape, node.dtype, node.op.axis, _NAN_MODE)
+
+
 @emits(ir.SumChannels)
 def _sum(w: Writer, node: Node[ir.SumChannels], x: TosaTensor) -> TosaTensor:
     total = w.op("REDUCE_SUM", [w.widen(x)], node.shape, INT32, 3)
@@ -204,7 +210,18 @@ def _sum(w: Writer, node: Node[ir.SumChannels], x: TosaTensor) -> TosaTensor:
 
 @emits(ir.MatMul)
 def _matmul(w: Writer, node: Node[ir.MatMul], a: TosaTensor, b: TosaTensor) -> TosaTensor:
+    """TOSA wants `b` transposed, and Vela transposes it back, both by scattered writes.
+
+    With four axes, this transpose cancels Vela's. With three, it cancels one that made `b`.
+    """
     batch, columns, depth = b.shape
-    b = w.op("TRANSPOSE", [b], (batch, depth, columns), INT8, [0, 2, 1])
+    source = ir.past_reshape(node.inputs[1])
+    if source.op == ir.Transpose((0, 1, 3, 2)) and source.shape[1:] == b.shape:
+        b = w.op("TRANSPOSE", [b], (batch, depth, columns), INT8, [0, 2, 1])
+    else:
+        # Vela would move the transpose in front of a reshape that only adds an axis.
+        b = w.reshape(w.reshape(b, (batch * columns * depth,)), (1, *b.shape))
+        b = w.op("TRANSPOSE", [b], (1, batch, depth, columns), INT8, [0, 1, 3, 2])
+        b = w.reshape(b, (batch, depth, columns))
     inputs = [a, b, *(w.number(zero_point, INT8) for zero_point in node.op.zero_points)]
     return w.rescale(w.op("MATMUL", inputs, node.shape, INT32), 0, node.op.out)

@@ -39,9 +39,9 @@ from ethosc.ir.movement import (
     take,
     transpose,
 )
-from ethosc.ir.reductions import MatMul, Max, Reduce, Resample, Sum, SumChannels
+from ethosc.ir.reductions import MatMul, Max, Min, MinAlong, Reduce, Resample, Sum, SumChannels
 from ethosc.ir.types import INT8, INT16, INT32, DType, InvalidGraph, Origin, Requant, Shape, require
-from ethosc.ir.upscaling import Interpolate, Repeat, Upscale
+from ethosc.ir.upscaling import Interpolate, Repeat, Resize, Sample, Sampling, Upscale
 from ethosc.ir.windows import Conv, MaxPool, Span, Window, conv_multiplier_bits
 
 __all__ = [
@@ -67,6 +67,8 @@ __all__ = [
     "Max",
     "MaxPool",
     "Maximum",
+    "Min",
+    "MinAlong",
     "Minimum",
     "Mul",
     "Node",
@@ -79,7 +81,10 @@ __all__ = [
     "Resample",
     "Rescale",
     "Reshape",
+    "Resize",
     "Reverse",
+    "Sample",
+    "Sampling",
     "Scatter",
     "Shape",
     "ShiftLeft",

@@ -60,6 +60,31 @@ class Max(Reduce):
         return x.max(self.axes, keepdims=True)
 
 
+@dataclass(frozen=True)
+class Min(Reduce):
+    """Only for a chip that has `MinAlong`."""
+
+    def infer(self, x: Node) -> tuple[Shape, DType]:
+        require(x.dtype is not INT32, "no minimum over int32")
+        return self.reduced(x.shape), x.dtype
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.min(self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class MinAlong(Op):
+    """The minimum over the rows or the columns of NHWC, which is one operation of a U85."""
+
+    axis: int
+
+    def infer(self, x: Node) -> tuple[Shape, DType]:
+        return Min((self.axis,)).infer(x)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.min(self.axis, keepdims=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Resample(Op):
     """Any fixed linear map along one axis: out(matrix @ (x - zero_point)).

@@ -102,6 +102,10 @@ class Requant:
         return not self.per_channel and self.multiplier[0] == 1 << self.shift[0]
 
     @property
+    def scales(self) -> np.ndarray:
+        return np.ldexp(np.array(self.multiplier, np.float64), np.negative(self.shift))
+
+    @property
     def per_channel(self) -> bool:
         return len(self.multiplier) > 1
 

@@ -19,6 +19,7 @@ from ethosc.lower.program import BoundaryTensor, Partition
 from ethosc.lower.unsigned import as_unsigned, flip_edges
 from ethosc.lower.value import Unsupported, Value
 from ethosc.target import Limits
+from ethosc.transform.approximate import approximate
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,5 +118,7 @@ def _lower(
     entering = sorted(lowering.inputs, key=position.__getitem__)
     inputs = tuple(BoundaryTensor(c, lowering.inputs[c].quant, lowering.order(c)) for c in entering)
     graph = ir.Graph(tuple(lowering.inputs[call].node for call in entering), tuple(nodes))
+    if not model.is_quantized:
+        graph = approximate(graph, lowering.limits)
     values = {call: lowering.value(call) for call in calls if lowering.has(call)}
     return Region(graph.verify(), inputs, tuple(outputs), lowering.calls, values)

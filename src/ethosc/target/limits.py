@@ -34,6 +34,10 @@ class Limits:
     """Sums of 48 bits can be stored, so Vela may leave out the RESCALE that narrows them."""
     chains: bool = False
     """Elementwise operations can take a result without its passing through memory."""
+    fast_adds: bool = False
+    """An add writes its result as quickly as a convolution does."""
+    minimum: bool = False
+    """Can pool by the minimum."""
     transpose: bool = False
     """Can put three axes in any order in one operation."""
     gather: bool = False
@@ -57,6 +61,8 @@ LIMITS = {
         scales_any_operand=True,
         wide_tensors=True,
         chains=True,
+        fast_adds=True,
+        minimum=True,
         transpose=True,
         gather=True,
         resize=True,

@@ -18,7 +18,7 @@ stage_constants = Rules()
 MIN_ELEMENTS = 256
 
 _MOVES = (ir.Input, ir.Const, ir.Reshape, ir.Slice, ir.Concat, ir.Pad)
-_COMPUTES = (ir.Window, ir.Binary, ir.Rescale, ir.SumChannels, ir.Copy, ir.Upscale)
+_COMPUTES = (ir.Window, ir.Binary, ir.Rescale, ir.SumChannels, ir.Copy, ir.Resize)
 
 
 def takes_activation(x: Node, uses: Uses) -> bool:

@@ -58,7 +58,8 @@ class FormRanking:
             self.trials_left -= 1
 
             def choose(inner: Node, inner_names: list[str], name: str = name) -> str:
-                return name if inner is alone else self.choose(inner, inner_names)
+                is_measured = inner is alone and name in inner_names
+                return name if is_measured else self.choose(inner, inner_names)
 
             try:
                 legal = legalize(graph, self.vela.target.limits, choose)

@@ -14,6 +14,7 @@ from ethosc.backend.vela import Compiled, Vela
 from ethosc.errors import VelaError
 from ethosc.transform.legalize import Choose, NoForm, first_form, legalize
 from ethosc.transform.tiling import tilings
+from ethosc.transform.variants import variants
 from ethosc.tune.forms import FormRanking
 from ethosc.tune.goal import Goal
 from ethosc.tune.proposals import FormChoice, arena_sizes, form_changes
@@ -29,6 +30,8 @@ MIN_TRIALS, MAX_TRIALS = 3, 16
 TILINGS, TILING_ROUNDS = 4, 2
 # Two sweeps of so many sizes in all place the arena to within a few percent.
 MAX_ARENA_TRIALS = 12
+# A variant of the graph that takes twice the SRAM must save a sixth of the cycles.
+SRAM_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Tuner:
         if self.schedule.optimise is None and self.schedule.arena is None:
             trials = self._search_freely(graph, count)
         else:
+            graph = self._search_variants(graph, Goal(self.goal.smallest), self.schedule)
             trials = self._search_forms(graph, Goal(self.goal.smallest), self.schedule, count)
             trials += self._search_tilings(graph, self.schedule) if self.goal.smallest else []
         best = self._best(trials, self.goal)
@@ -112,14 +116,33 @@ class Tuner:
 
         fastest, smallest = Goal(), Goal(smallest=True)
         small = replace(self.schedule, optimise="Size")
-        trials = self._search_forms(graph, fastest, self.schedule, count)
+        # Where weights take most of Vela's time, they take most of the cycles too.
+        is_light = count > MIN_TRIALS
+        fast = self._search_variants(graph, fastest, self.schedule) if is_light else graph
+        trials = self._search_forms(fast, fastest, self.schedule, count)
         trials += self._search_schedules(self._best(trials, fastest), count)
         if needs_less_sram():
+            graph = self._search_variants(graph, smallest, small)
             lean = self._search_forms(graph, smallest, small, count)
             trials += lean + self._search_schedules(self._best(lean, smallest), count // 2)
         if needs_less_sram():
             trials += self._search_tilings(graph, small)
         return trials
+
+    def _search_variants(self, graph: ir.Graph, goal: Goal, schedule: Schedule) -> ir.Graph:
+        """Keeps each rewrite of the whole graph that gains, with the forms that are best alone."""
+
+        @functools.cache
+        def cost(each: ir.Graph) -> tuple[float, int]:
+            compiled = self._compile(each, self.ranking.choose, schedule).compiled
+            weight = 1 if goal.smallest else compiled.sram**SRAM_WEIGHT
+            return compiled.corrected_cycles * weight, compiled.sram
+
+        for variant in variants(self.vela.target.limits):
+            if (changed := variant(graph)) != graph:
+                with contextlib.suppress(NoForm, VelaError):
+                    graph = goal.best([graph, changed], cost)
+        return graph
 
     def _search_forms(
         self, graph: ir.Graph, goal: Goal, schedule: Schedule, count: int

@@ -64,8 +64,6 @@ def pad(ctx: Context, x: Value, widths: list[int], value: float) -> Value:
     aten.pad.default,
     aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default,
     aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default,
-    aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d,
-    aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d,
     traits=Trait.SELECTS | Trait.INTEGERS,
 )  # fmt: skip
 def rearrange(ctx: Context, x: Value, *args: Any, **kwargs: Any) -> Value:

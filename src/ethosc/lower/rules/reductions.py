@@ -48,6 +48,8 @@ def sum_or_mean(ctx: Context, x: Value, dims: list[int] | None, keepdim: bool, *
 
 @lowers(aten.amax.default, aten.amin.default, traits=Trait.SELECTS | Trait.EXTREME)
 def extreme(ctx: Context, x: Value, dims: list[int], keepdim: bool) -> Value:
+    if ctx.op is aten.amin.default and ctx.limits.minimum:
+        return x.moved(ir.Min(axes_of(x, dims))).reshape(*ctx.shape)
     greatest = ir.Max(axes_of(x, dims))
     result = x.moved(greatest) if ctx.op is aten.amax.default else negate(negate(x).moved(greatest))
     return result.reshape(*ctx.shape)

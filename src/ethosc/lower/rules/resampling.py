@@ -13,17 +13,22 @@ import torch
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
+from ethosc.graph.traits import Trait
 from ethosc.graph.weights import Weights
 from ethosc.ir import INT8, INT16
 from ethosc.lower.arithmetic import add, convert, scaling, total
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.value import Unsupported, Value
+from ethosc.transform.repeats import samples
 
 MAX_MATRIX = 1 << 22
 MAX_PERIOD = 32
 RUNNING_BLOCK = 128
-# Steps this much larger than a result's own add 2 dB to its rounding noise.
-MAX_COARSER = 1.25
+# Steps this much larger than a result's own add about 3 dB to the noise that its input brings.
+MAX_COARSER = 1.75
+# The chip's own resize counts positions in so many parts of a pixel at most. It may be off by as
+# much as weights of 7 bits are.
+FINEST_UNIT, MAX_DRIFT = 2048, 1 / 128
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,25 @@ class Band:
         """The first input that is read, and one more than the last."""
         used = self.positions[self.taps != 0]
         return int(used.min()), int(used.max()) + 1
+
+
+@lowers(
+    aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d,
+    aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d,
+    traits=Trait.SELECTS | Trait.INTEGERS,
+)  # fmt: skip
+def nearest(ctx: Context, x: Value, *args: Any) -> Value:
+    """Any size."""
+    space, chosen = x.shape[2:], {}
+    for axis, length in enumerate(space, 2):
+        # Resizing works out positions in the type of its input, so float32 is kept if it is exact.
+        line = torch.arange(length, dtype=torch.float32 if length <= 2**24 else torch.float64)
+        positions = ctx.op(line.reshape(ir.resized((1,) * x.rank, axis, length)), *args)
+        chosen[axis] = positions.movedim(axis, -1)[(0,) * (x.rank - 1)].long().numpy()
+    # What shrinks the tensor goes first.
+    for axis in sorted(chosen, key=lambda axis: (ctx.shape[axis] / x.shape[axis], -axis)):
+        x = x.moved(ir.take, axis, chosen[axis])
+    return x
 
 
 @lowers(
@@ -93,26 +117,36 @@ def _interpolate(ctx: Context, x: Value, bands: dict[int, Band]) -> Value | None
     """By the chip's own resize, if it fits. That cannot rescale, so both sides share one range."""
     if x.rank != 4 or set(bands) != {2, 3} or not x.dtype is ctx.out.dtype is INT8:
         return None
-    rows, columns = (_linear_factor(bands[axis], x.shape[axis]) for axis in (2, 3))
+    rows, columns = (_linear_sampling(bands[axis], x.shape[axis]) for axis in (2, 3))
     pixels = x.move_axis(1, 3)
-    powers_of_two = rows.bit_count() == columns.bit_count() == 1
-    if not powers_of_two or not ctx.limits.upscales(pixels.shape, rows, columns):
+    if not rows or not columns or not samples(pixels.shape, rows, columns, ctx.limits):
         return None
+    op: ir.Resize = ir.Interpolate(rows.count // x.shape[2], columns.count // x.shape[3])
+    if op.samplings(pixels.shape) != (rows, columns):
+        op = ir.Sample(rows, columns, bilinear=True)
     if ctx.out.low <= x.quant.low + ctx.out.scale and ctx.out.high >= x.quant.high - ctx.out.scale:
         pixels = convert(pixels, ctx.out)
     elif x.quant.scale > MAX_COARSER * ctx.out.scale:
         return None
-    return pixels.moved(ir.Interpolate(rows, columns)).move_axis(3, 1)
+    return pixels.moved(op).move_axis(3, 1)
 
 
-def _linear_factor(band: Band, inputs: int) -> int:
-    """The whole factor by which it interpolates between the centres of pixels, or else 0."""
-    factor, rest = divmod(len(band.starts), inputs)
-    if rest or inputs == 1:
-        return 0
-    check = np.random.default_rng(0).random(inputs)
-    centres = (np.arange(len(band.starts)) + 0.5) / factor - 0.5
-    return factor if np.allclose(band(check), np.interp(centres, np.arange(inputs), check)) else 0
+def _linear_sampling(band: Band, inputs: int) -> ir.Sampling | None:
+    """If it interpolates between neighbours, with the pixels' centres or corners aligned."""
+    count, check = len(band.starts), np.random.default_rng(0).random(inputs)
+    centres = (np.arange(count) + 0.5) * inputs / count - 0.5
+    for places in (centres, np.linspace(0, inputs - 1, count)) if count > 1 else ():
+        if not np.allclose(band(check), np.interp(places, np.arange(inputs), check)):
+            continue
+        # Its sums are divided by a shift, so the unit is a power of two.
+        for unit in (1 << bits for bits in range(1, FINEST_UNIT.bit_length())):
+            step = round((places[1] - places[0]) * unit)
+            offset = round(places.mean() * unit - step * (count - 1) / 2)
+            sampling = ir.Sampling(count, step, offset, unit)
+            drift = np.abs(sampling.places / unit - places).max()
+            if drift < (MAX_DRIFT if unit == FINEST_UNIT else 1e-9):
+                return sampling
+    return None
 
 
 def _probe(function: Callable[[np.ndarray], np.ndarray], inputs: int, outputs: int) -> Band:

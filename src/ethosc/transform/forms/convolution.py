@@ -157,6 +157,7 @@ def _folded(node: Node[Conv], inward: int, outward: int) -> Node:
     span, steps = op.columns, ceil_div(node.shape[2], outward)
     phase, tap = np.meshgrid(np.arange(outward), np.arange(span.kernel), indexing="ij")
     offset = phase * span.stride + tap * span.dilation
+    x, rows_read = _uncropped(x, inward, span), x.shape[1]
     if x.shape[2] % inward:
         x = windows.padded(op, x, 2, ceil_div(span.before + x.shape[2], inward) * inward)
     else:
@@ -173,8 +174,19 @@ def _folded(node: Node[Conv], inward: int, outward: int) -> Node:
         weights=weights.reshape(outward * outputs, rows, kernel, inward * inputs),
         columns=Span(kernel, 1, 1, before, after),
     )
-    y = _depthwise_if_diagonal(op)(ir.reshape(x, *x.shape[:2], width, -1))
+    x = ir.narrow(ir.reshape(x, *x.shape[:2], width, -1), 1, 0, rows_read)
+    y = _depthwise_if_diagonal(op)(x)
     return ir.narrow(ir.reshape(y, *node.shape[:2], -1, outputs), 2, 0, node.shape[2])
+
+
+def _uncropped(x: Node, inward: int, span: Span) -> Node:
+    """Columns that were cut off because no window reads them will do in place of padding."""
+    cut = x.match(ir.Slice)
+    if not cut or any(cut.op.start) or span.after:
+        return x
+    (whole,) = cut.inputs
+    fills = whole.shape[2] == ceil_div(x.shape[2], inward) * inward
+    return whole if fills and whole.shape[::3] == x.shape[::3] else x
 
 
 def _depthwise_if_diagonal(op: Conv) -> Conv:

@@ -20,12 +20,12 @@ def _is_wide_table(node: Node) -> bool:
     return isinstance(node.op, ir.Table) and (node.inputs[0].dtype, node.dtype) == (INT8, INT16)
 
 
-def _best_shape(node: Node, limits: Limits) -> Shape:
+def _best_shape(node: Node, limits: Limits, deepest: int = 256) -> Shape:
     """Merges the axes that broadcast alike, then splits any that is too long."""
     patterns = list(zip(*([size > 1 for size in x.shape] for x in node.inputs), strict=True))
     shape = [size for size, _ in merge_runs(node.shape, patterns)] or [1]
     if len(shape) < 3 and shape[-1] > 1024:
-        lanes = [d for d in divisors(shape[-1]) if d % limits.brick == 0 and d <= 256]
+        lanes = [d for d in divisors(shape[-1]) if d % limits.brick == 0 and d <= deepest]
         lanes = lanes or [d for d in divisors(shape[-1]) if 64 <= d <= limits.axis][:1]
         shape[-1:] = [shape[-1] // lanes[-1], lanes[-1]] if lanes else shape[-1:]
     if len(shape) == 2 and shape[0] > limits.axis:
@@ -39,7 +39,12 @@ def _well_shaped(node: Node, limits: Limits) -> bool:
         return True
     fits = 0 < len(shape) <= 4 and math.prod(shape[:-3]) == 1 and max(shape) <= limits.axis
     fills_lanes = fits and (shape[-1] >= limits.brick // 2 or shape[-1] == node.size)
-    return fills_lanes or shape == _best_shape(node, limits)
+    # A run of channels is read where it lies, and would have to be copied to take another shape.
+    in_place = fits and all(
+        x.match(ir.Slice) and x.shape == shape and x.inputs[0].shape[-1] > shape[-1]
+        for x in node.inputs
+    )
+    return fills_lanes or (in_place and len(node.inputs) == 2) or shape == _best_shape(node, limits)
 
 
 @legal(ir.Unary, ir.Binary)
@@ -65,6 +70,10 @@ def elementwise_forms(node: Node, limits: Limits) -> Iterator[Form]:
         return
     if not _well_shaped(node, limits):
         yield "merged", partial(_reshaped, node, _best_shape(node, limits))
+        shallow = _best_shape(node, limits, limits.brick)
+        if limits.chains and shallow != _best_shape(node, limits) and max(shallow) <= limits.axis:
+            # The U85 reads in long bursts only where a block of its work is whole pixels.
+            yield "one brick deep", partial(_reshaped, node, shallow)
         return
     if isinstance(node.op, ir.Rescale):
         yield from _rescale(node)
@@ -78,7 +87,7 @@ def elementwise_forms(node: Node, limits: Limits) -> Iterator[Form]:
 def _rescale(node: Node[ir.Rescale]) -> Iterator[Form]:
     """Vela rescales with a 1x1 average pool, which is as slow as its copies."""
     op, x = node.op, node.inputs[0]
-    if INT32 in (x.dtype, node.dtype) or op.out.per_channel or x.size < 256:
+    if INT32 in (x.dtype, node.dtype) or op.out.per_channel or x.size < 32:
         return
     yield "product", lambda: ir.Mul((op.zero_point, 0), op.out)(x, ir.scalar(1, x))
     if x.dtype is INT8 and 1 < x.rank <= 4 and 1 < (channels := x.shape[-1]) <= x.size // 32:

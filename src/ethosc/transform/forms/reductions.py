@@ -1,4 +1,4 @@
-"""Forms of sums and maxima over any axes.
+"""Forms of sums and extremes over any axes.
 
 The NPU sums along channels, or slides a window over pixels. It is quick only with many pixels
 and channels in flight, so a long reduction is done in stages.
@@ -17,10 +17,11 @@ from ethosc import ir
 from ethosc.ir import INT8, INT16, INT32, Node, Reduce, Requant, Span
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms
-from ethosc.transform.shapes import grid, merge_runs, nearest_divisor
+from ethosc.transform.shapes import ceil_div, grid, merge_runs, nearest_divisor
 
 # So many rows keep the NPU busy in a sum along channels.
 BUSY_ROWS = 16
+MAX_HALVED = 256
 
 
 @forms(Reduce)
@@ -53,7 +54,7 @@ def _finish(op: Reduce, total: Node) -> Node:
 def _stage(op: Reduce, x: Node, axis: int) -> Node:
     """A part of `op`'s work, with nothing rounded."""
     if not isinstance(op, ir.Sum):
-        return ir.Max((axis,))(x)
+        return replace(op, axes=(axis,))(x)
     small = x.dtype is INT8 and x.shape[axis] <= 256
     return ir.Sum((axis,), 0, Requant.unit(INT16 if small else INT32))(x)
 
@@ -99,6 +100,28 @@ def _one_axis(op: Reduce, x: Node, limits: Limits) -> Iterator[Form]:
         yield "moved last", lambda: replace(op, axes=(2,))(ir.transpose(x, 0, 2, 1))
     elif outer > 1 and inner < limits.brick:
         yield "moved first", lambda: replace(op, axes=(0,))(ir.transpose(x, 1, 0, 2))
+        if inner == 1 and outer >= BUSY_ROWS and length <= MAX_HALVED:
+            yield "halves", partial(_by_halves, op, x)
+
+
+def _by_halves(op: Reduce, x: Node) -> Node:
+    """A pool over channels uses one lane of the NPU. Comparing two runs of them uses all.
+
+    The runs overlap if the length is odd, which does no harm to an extreme.
+    """
+    source = ir.past_reshape(x)
+    as_stored = source.rank == 4 and source.shape[::3] == (1, x.shape[1])
+    x = source if as_stored else ir.reshape(x, 1, 1, *x.shape[:2])
+    while (length := x.shape[3]) > 1:
+        half = ceil_div(length, 2)
+        x = _pairwise(op)(ir.narrow(x, 3, 0, half), ir.narrow(x, 3, length - half, half))
+    return x
+
+
+def _pairwise(op: Reduce) -> ir.Binary:
+    if isinstance(op, ir.Sum):
+        return ir.Add((1, 1), (0, 0), Requant.unit(INT32))
+    return ir.Minimum() if isinstance(op, ir.Min) else ir.Maximum()
 
 
 def _staged(op: Reduce, x: Node, wanted: float, *, inner_first: bool) -> Iterator[Form]:
@@ -119,8 +142,7 @@ def _with_rest(op: Reduce, x: Node, count: int, order: tuple[int, int]) -> Node:
     whole = replace(op, offset=0, out=Requant.unit(INT32)) if isinstance(op, ir.Sum) else op
     main = _in_turn(whole, ir.reshape(ir.narrow(x, 1, 0, even), outer, count, -1, inner), *order)
     rest = replace(whole, axes=(1,))(ir.narrow(x, 1, even, length - even))
-    join = ir.Add((1, 1), (0, 0), Requant.unit(INT32)) if isinstance(op, ir.Sum) else ir.Maximum()
-    return _finish(op, join(ir.reshape(main, -1), ir.reshape(rest, -1)))
+    return _finish(op, _pairwise(op)(ir.reshape(main, -1), ir.reshape(rest, -1)))
 
 
 def _along_channels(op: ir.Sum, x: Node) -> Node:
@@ -133,6 +155,8 @@ def _along_channels(op: ir.Sum, x: Node) -> Node:
 def _window(op: Reduce, x: Node, axis: int | None) -> Node:
     """One window over all of an axis of NHWC, or for None a sum of each pixel's channels."""
     rows, columns = (Span(x.shape[a] if a == axis else 1) for a in (1, 2))
+    if isinstance(op, ir.Min) and axis:
+        return ir.MinAlong(axis)(x)
     if not isinstance(op, ir.Sum):
         return ir.MaxPool(rows, columns)(x)
     outputs, inputs = (1, x.shape[3]) if axis is None else (x.shape[3], 1)

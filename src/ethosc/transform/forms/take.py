@@ -20,6 +20,7 @@ FEW_RUNS = 64
 MAX_RUNS = 8192
 MAX_MATRIX = 1 << 20
 MAX_PERIOD = 4096
+MIN_FILLED = 1024
 MAX_PARTS = 64
 """The TOSA level that Vela accepts allows no more operands than this."""
 
@@ -204,6 +205,24 @@ def copy_forms(node: Node, limits: Limits) -> Iterator[Form]:
 
     if not copy_is_native(node, limits):
         yield "fewer axes", partial(build, _merged_axes(node) or _widths(node))
+
+
+@forms(ir.Pad)
+def pad_forms(node: Node[ir.Pad], limits: Limits) -> Iterator[Form]:
+    """Vela stores the padding in flash. An elementwise operation writes it sooner."""
+    (x,), widths = node.inputs, node.op.widths
+    narrow = all(max(pair) <= size for pair, size in zip(widths, x.shape, strict=True))
+    plain = x.rank == 4 and _few_copies(x.shape) and x.dtype is not INT32
+    if narrow and plain and node.size - x.size >= MIN_FILLED:
+        yield "filled", partial(_filled, node)
+
+
+def _filled(node: Node[ir.Pad]) -> Node:
+    (x,), fill = node.inputs, ir.Clamp(node.op.value, node.op.value)
+    for axis, widths in enumerate(node.op.widths):
+        before, after = ([fill(ir.Copy()(ir.narrow(x, axis, 0, n)))] if n else [] for n in widths)
+        x = ir.concat([*before, x, *after], axis)
+    return x
 
 
 @native(ir.Gather, ir.Scatter)

@@ -12,10 +12,12 @@ from ethosc import ir
 from ethosc.ir import INT32, Node
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
-from ethosc.transform.shapes import grid, merge_transpose
+from ethosc.transform.shapes import divisors, grid, merge_transpose
 
 MAX_SLICES = 16
 MAX_BLOCK = 256
+# Weaving takes more MACs for each element the more planes there are, and soon gains little.
+MAX_PLANES, LANES = 16, 8
 
 
 def _longest_axis(x: Node, limits: Limits) -> int:
@@ -53,6 +55,10 @@ def transpose_forms(node: Node[ir.Transpose], limits: Limits) -> Iterator[Form]:
         split = ir.reshape(x, *ir.resized(shape, longest, *rows))
         order = (1, 2, 0) if longest else (2, 0, 1)
         yield "grid", lambda: ir.reshape(ir.transpose(split, *order), *node.shape)
+    if x.rank == 2 and x.dtype is not INT32 and x.size > MAX_BLOCK and not limits.transpose:
+        lanes = max(d for d in divisors(shape[longest]) if d <= LANES)
+        if min(shape) <= MAX_PLANES and lanes > 2 and shape[longest] <= lanes * limits.axis:
+            yield "woven", partial(_woven if longest else _unwoven, x, lanes)
     movable = [axis for axis in range(x.rank) if _sorted_without(perm, axis)]
     for axis in sorted(movable, key=shape.__getitem__)[:2]:
         if shape[axis] <= MAX_SLICES and axis < x.rank - 1 and perm[-1] == x.rank - 1:
@@ -61,6 +67,29 @@ def transpose_forms(node: Node[ir.Transpose], limits: Limits) -> Iterator[Form]:
         places = np.arange(x.size // shape[0]).reshape(1, *shape[1:]).transpose(perm).ravel()
         lines = ir.reshape(x, shape[0], -1)
         yield "within rows", lambda: ir.reshape(ir.take(lines, 1, places), *node.shape)
+
+
+def _picking(x: Node, weights: np.ndarray) -> Node:
+    """A convolution whose weights, of 0 and 1, only choose."""
+    unit = ir.Requant.unit(x.dtype, bits=ir.conv_multiplier_bits(x.dtype))
+    window, bias = (ir.Span(weights.shape[1]), ir.Span()), np.zeros(len(weights), np.int64)
+    return ir.Conv(*window, weights.astype(np.int8), bias, 1, 0, unit)(x)
+
+
+def _woven(x: Node, lanes: int) -> Node:
+    """A few planes become channels, with no scattered write: a kernel spans all the planes."""
+    planes = x.shape[0]
+    weights = np.eye(lanes * planes).reshape(-1, lanes, 1, planes).swapaxes(1, 3)
+    return ir.reshape(_picking(ir.reshape(x, 1, planes, -1, lanes), weights), -1, planes)
+
+
+def _unwoven(x: Node, lanes: int) -> Node:
+    """A few channels become planes, each picked from several pixels at once."""
+    planes = x.shape[1]
+    weights = np.eye(lanes * planes)[:, None, None]
+    pixels = ir.reshape(x, 1, 1, -1, lanes * planes)
+    parts = [_picking(pixels, weights[plane::planes]) for plane in range(planes)]
+    return ir.reshape(ir.concat(parts, 1), planes, -1)
 
 
 def _sorted_without(perm: tuple[int, ...], axis: int) -> bool:

@@ -152,7 +152,9 @@ def _rows_side_by_side(node: Node[Window]) -> Node:
     """With d rows laid side by side as one, a dilation of d is none."""
     op, x = node.op, node.inputs[0]
     rows, columns, d = op.rows, op.columns, op.rows.dilation
-    x = padded(op, x, 2, columns.reach(node.shape[2]))
+    # Neighbouring rows share the padding between them.
+    gap = max(columns.before, columns.after, node.shape[2] - x.shape[2])
+    x = ir.pad(x, 2, 0, gap, op.padding_value(x.dtype))
     steps = ceil_div(node.shape[1], d)
     before = rows.before // d
     if rows.before % d:
@@ -161,9 +163,9 @@ def _rows_side_by_side(node: Node[Window]) -> Node:
     n, height, width, c = x.shape
     after = max(steps + rows.kernel - 1 - before - height // d, 0)
     op = op.with_span(1, Span(rows.kernel, 1, 1, before, after))
-    op = op.with_span(2, replace(columns, before=0, after=columns.extent - 1))
+    op = op.with_span(2, replace(columns, after=max(columns.extent - 1 - columns.before, 0)))
     y = op(ir.reshape(x, n, height // d, d * width, c))
-    y = ir.reshape(y, n, -1, width, node.shape[3])
+    y = ir.reshape(ir.narrow(y, 2, 0, d * width), n, -1, width, node.shape[3])
     return ir.narrow(ir.narrow(y, 1, 0, node.shape[1]), 2, 0, node.shape[2])
 
 

@@ -34,7 +34,7 @@ WORKAROUNDS = (
     Workaround(rescales.widen_as_product, (ir.Rescale,), lambda limits: limits.scales_every_result),
     Workaround(
         folding.copy_slices,
-        (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Upscale, ir.Gather, ir.Scatter),
+        (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Resize, ir.MinAlong, ir.Gather, ir.Scatter),
     ),
     Workaround(folding.copy_before_rescale, (ir.Rescale, ir.Add)),
     Workaround(folding.copy_joined, (ir.Concat, ir.Pad)),

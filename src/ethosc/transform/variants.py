@@ -1,0 +1,131 @@
+"""Exact rewrites of a whole graph that may gain or lose. The tuner tries each."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ethosc import ir
+from ethosc.ir import Node
+from ethosc.target import Limits
+from ethosc.transform.adds import adds_as_convolutions
+from ethosc.transform.rewrite import mapped, rewired
+
+Variant = Callable[[ir.Graph], ir.Graph]
+"""It returns a graph with the same outputs if it has nothing to change."""
+
+# A piece is computed through at most so many ops before the slice.
+MAX_STEPS = 8
+
+
+def variants(limits: Limits) -> list[Variant]:
+    found: list[Variant] = [compute_pieces, longest_first]
+    if not limits.fast_adds:
+        # Both operands and the sum are in SRAM at once, which smaller adds can afford.
+        found += [partial(_adds_up_to, share=share) for share in (0.5, 1)]
+    return found
+
+
+def _adds_up_to(graph: ir.Graph, share: float) -> ir.Graph:
+    return adds_as_convolutions(graph, share * max(node.size for node in graph.nodes))
+
+
+def longest_first(graph: ir.Graph) -> ir.Graph:
+    """Vela computes an op's last operand first. With the longer branch there, the result of the
+    shorter one does not wait in SRAM meanwhile."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        depth[node] = max((depth[x] for x in node.inputs), default=0) + (not node.match(ir.Reshape))
+
+    def waits(node: Node) -> bool:
+        op = node.op
+        commutes = isinstance(op, ir.Mul | ir.Maximum | ir.Minimum) or (
+            isinstance(op, ir.Add) and op.gains[1] > 0
+        )
+        if not commutes:
+            return False
+        first, last = node.inputs[0], ir.past_reshape(node.inputs[1])
+        return bool(last.inputs) and graph.uses[last] == 1 and depth[first] > depth[last]
+
+    def swapped(node: Node) -> Node:
+        pairs = (name for name in ("gains", "zero_points") if hasattr(node.op, name))
+        op = replace(node.op, **{name: getattr(node.op, name)[::-1] for name in pairs})
+        return op(*node.inputs[::-1])
+
+    return mapped(graph, swapped, set(filter(waits, graph.nodes)))
+
+
+def compute_pieces(graph: ir.Graph) -> ir.Graph:
+    """Where only runs of a tensor's channels are read, computes each run on its own.
+
+    Then the gates of a recurrent cell, or the queries, keys and values of attention, need no copy
+    and are not all in SRAM at once.
+    """
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for x in node.inputs:
+            readers[x].append(node)
+    ends = set(graph.outputs)
+    cuts: dict[Node, tuple[Node, int, int]] = {}
+    for node in graph.nodes:
+        views = [x for x in readers[node] if x.match(ir.Reshape)]
+        slices = [y for x in readers[node] for y in (readers[x] if x in views else [x])]
+        if len(slices) > 1 and _divides(node) and ends.isdisjoint([node, *views]):
+            runs = [run for x in slices if (run := _channels(x, node))]
+            apart = all(a[1] <= b[0] for a, b in itertools.pairwise(sorted(runs)))
+            if len(runs) == len(slices) and apart:
+                cuts |= {x: (node, *run) for x, run in zip(slices, runs, strict=True)}
+    new: dict[Node, Node] = {}
+
+    def piece(node: Node, start: int, stop: int, steps: int) -> Node:
+        op = node.op
+        if isinstance(op, ir.Conv):
+            made = op.select(np.arange(start, stop))(new[node.inputs[0]])
+            return made.attribute(node.origin)
+        operands = []
+        for x in node.inputs:
+            inner = ir.past_reshape(x)
+            alone = graph.uses[x] == graph.uses[inner] == 1 and inner.shape[-1:] == x.shape[-1:]
+            if x.shape[-1] == 1:
+                operands.append(new[x])
+            elif steps and alone and _divides(inner):
+                made = piece(inner, start, stop, steps - 1)
+                operands.append(ir.reshape(made, *x.shape[:-1], -1))
+            else:
+                operands.append(ir.narrow(new[x], x.rank - 1, start, stop - start))
+        return op(*operands).attribute(node.origin)
+
+    for node in graph.nodes:
+        if node in cuts:
+            made = ir.reshape(piece(*cuts[node], MAX_STEPS), *node.shape)
+            new[node] = made.attribute(node.origin)
+        else:
+            new[node] = rewired(node, new)
+    return ir.Graph(graph.inputs, tuple(new[node] for node in graph.outputs))
+
+
+def _divides(node: Node) -> bool:
+    """Whether some of its channels can be computed without the others."""
+    op = node.op
+    if isinstance(op, ir.Rescale):
+        return not op.out.per_channel
+    return isinstance(op, ir.Unary | ir.Binary) or (isinstance(op, ir.Conv) and op.groups == 1)
+
+
+def _channels(reader: Node, whole: Node) -> tuple[int, int] | None:
+    """The run of `whole`'s last axis that a slice takes, in whatever shape it reads it."""
+    if not isinstance(reader.op, ir.Slice):
+        return None
+    shape = reader.inputs[0].shape
+    cut = [axis for axis, size in enumerate(shape) if reader.shape[axis] != size]
+    if len(cut) != 1 or math.prod(shape[cut[0] :]) != whole.shape[-1]:
+        return None
+    inner = math.prod(shape[cut[0] + 1 :])
+    start = reader.op.start[cut[0]] * inner
+    return start, start + reader.shape[cut[0]] * inner

@@ -41,10 +41,15 @@ def scene() -> tuple[Tensor, list[tuple[int, list[int]]]]:
     frame = torch.randint(40, 140, (SIZE, SIZE, 3), dtype=torch.uint8)
     objects: list[tuple[int, list[int]]] = []
     for _ in range(3):
-        kind, (width, height) = int(torch.randint(CLASSES, ())), torch.randint(12, 24, (2,)).tolist()
+        kind, (width, height) = (
+            int(torch.randint(CLASSES, ())),
+            torch.randint(12, 24, (2,)).tolist(),
+        )
         left, top = (int(torch.randint(SIZE - side + 1, ())) for side in (width, height))
         box = [left, top, left + width, top + height]
-        if all(box[0] >= r or box[2] <= x or box[1] >= b or box[3] <= y for _, (x, y, r, b) in objects):
+        if all(
+            box[0] >= r or box[2] <= x or box[1] >= b or box[3] <= y for _, (x, y, r, b) in objects
+        ):
             frame[top : box[3], left : box[2], kind] += 100
             objects.append((kind, box))
     return frame, objects

@@ -93,7 +93,10 @@ def main():
         try:
             kind, reason = outcome(case, OPSETS[seed % len(OPSETS)], not arguments.import_only)
         except Exception as error:
-            kind, reason = "FAILED", f"{case}\n{''.join(traceback.format_exception(error, limit=-3))}"
+            kind, reason = (
+                "FAILED",
+                f"{case}\n{''.join(traceback.format_exception(error, limit=-3))}",
+            )
         counts[kind] += 1
         if reason:
             print(f"seed {seed} {kind}: {reason}", flush=True)

@@ -50,7 +50,9 @@ def smollm2_step(_: Path) -> Task:
         text = " ".join(topics[topic].split()[30:100])
         embedded = body.embed_tokens(torch.tensor([tokenizer(text).input_ids[:CONTEXT]]))
         past, steps, results = torch.zeros(2 * LAYERS, 1, 3, CONTEXT - 1, 64), [], []
-        for at, given in enumerate(zip(*(x.split(1, 1) for x in (embedded, cos, sin)), strict=True)):
+        for at, given in enumerate(
+            zip(*(x.split(1, 1) for x in (embedded, cos, sin)), strict=True)
+        ):
             mask = torch.zeros(1, 1, 1, CONTEXT)
             mask[..., at:-1] = MASKED
             steps.append(tuple(x.clone() for x in (*given, mask, *past)))
@@ -62,5 +64,9 @@ def smollm2_step(_: Path) -> Task:
             x = layer(x, attention_mask=causal, position_embeddings=(cos, sin))
         return steps, whole.lm_head(body.norm(x)).argmax(2)
 
-    (calibration, _), (unseen, wanted) = (read(in_float(model), x) for x in ("naming", "exceptions"))
-    return Task(model, calibration, unseen, lambda run: share_equal(read(run, "exceptions")[1], wanted))
+    (calibration, _), (unseen, wanted) = (
+        read(in_float(model), x) for x in ("naming", "exceptions")
+    )
+    return Task(
+        model, calibration, unseen, lambda run: share_equal(read(run, "exceptions")[1], wanted)
+    )

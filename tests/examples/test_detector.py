@@ -39,6 +39,8 @@ def test_the_firmware_finds_the_objects_in_new_frames():
         found = found[: board.library.detect(board.driver, board.address, address, len(found))]
         present, reported = present + len(objects), reported + len(found)
         for kind, box in objects:
-            matched += any(x["kind"] == kind and overlap(x["box"], np.array(box)) > 0.6 for x in found)
+            matched += any(
+                x["kind"] == kind and overlap(x["box"], np.array(box)) > 0.6 for x in found
+            )
     assert 0, (matched, present, reported)
     assert matched > 0.9 * max(present, reported)

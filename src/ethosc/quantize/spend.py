@@ -5,12 +5,10 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ethosc.quantize.candidate import Candidate, Footprint, needs_mending, noise_of
 from ethosc.quantize.promote import Promotable, Promoter
 from ethosc.report.accuracy import POOR_DB, quality
-from ethosc.report.data import OutputError
 
 # The shares of int8's cycles that may be added: in any case, and to mend a poor output.
 NEARLY_FREE, WHILE_POOR = 0.03, 0.15

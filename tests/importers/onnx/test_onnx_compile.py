@@ -51,7 +51,9 @@ class Reader(quantization.CalibrationDataReader):
 
 def quantized(folder, **options):
     path = folder / "quantized.onnx"
-    quantization.quantize_static(saved(small_cnn("N, 3, 12, 12"), folder), path, Reader(), **options)
+    quantization.quantize_static(
+        saved(small_cnn("N, 3, 12, 12"), folder), path, Reader(), **options
+    )
     return path
 
 

@@ -177,7 +177,7 @@ class WhisperEncoder(nn.Module):
 
 
 def whisper_encoder(folder: Path) -> Task:
-    """The float decoder makes the words. It repeats itself on so short a context, so seven count."""
+    """The float decoder makes the words. It soon repeats itself, so only seven count."""
     name = "openai/whisper-tiny"
     whisper = transformers.WhisperForConditionalGeneration.from_pretrained(name).eval()
     features = transformers.WhisperFeatureExtractor.from_pretrained(name)

@@ -83,7 +83,10 @@ def without_autocast() -> Iterator[None]:
 
 
 def fake_mode() -> Any:
-    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    """Sizes are fixed, but for those that depend on the data."""
+    return torch._subclasses.FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+    )
 
 
 def clear_tracing_cache() -> None:

@@ -11,7 +11,7 @@ from ethosc.backend.schedule import Schedule
 from ethosc.backend.vela import Vela, VelaUnavailable
 from ethosc.errors import InputError, VelaError
 from ethosc.formats import blob
-from ethosc.runtime.delegate import Delegate
+from ethosc.runtime.delegate import invoke
 from ethosc.target import resolve
 from ethosc.transform.layout import lay_out
 from ethosc.transform.legalize import legalize
@@ -75,5 +75,5 @@ def test_cop2_streams_run_from_their_blob(target, flags):
         assert regions[1] == {4 if SEPARATE in flags else 1}
         assert regions[0] <= {3 if SEPARATE in flags else 1}
         results = [np.empty(x.shape, x.dtype.numpy) for x in graph.outputs]
-        Delegate(sim.Simulator(payload), [*(feed[i] for i in legal.kept), *results])()
+        invoke(sim.Simulator(payload), [*(feed[i] for i in legal.kept), *results])
         assert_same(results, graph.evaluate(feed))

@@ -76,11 +76,15 @@ def loop(layer, x):
     return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.tanh()), start)[1]
 
 
-@pytest.mark.parametrize("flow", [branch, loop])
-def test_control_flow_stays_on_the_cpu(flow):
-    model = Fn(flow, nn.Linear(8, 8)).requires_grad_(False)
+def test_a_loop_is_refused_since_executorch_cannot_run_one():
+    model = Fn(loop, nn.Linear(8, 8)).requires_grad_(False)
+    with pytest.raises(ethosc.Error, match=r"while_loop.*test_delegation\.py.*unroll"):
+        lowered(quantized(model, SAMPLES, int8_quantizer()))
+
+
+def test_a_branch_stays_on_the_cpu():
+    model = Fn(branch, nn.Linear(8, 8)).requires_grad_(False)
     edge, report = lowered(quantized(model, SAMPLES, int8_quantizer()))
-    print(report)
     assert report.delegates == 1
     for (x,) in SAMPLES[:4]:
         assert sqnr(model(x), edge.exported_program().module()(x)) > 25

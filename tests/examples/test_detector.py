@@ -42,5 +42,4 @@ def test_the_firmware_finds_the_objects_in_new_frames():
             matched += any(
                 x["kind"] == kind and overlap(x["box"], np.array(box)) > 0.6 for x in found
             )
-    assert 0, (matched, present, reported)
     assert matched > 0.9 * max(present, reported)

@@ -21,7 +21,12 @@ each_memory_mode = pytest.mark.parametrize("system", [U55_128, U65_512], ids=str
 def test_structure_is_what_vela_writes(system):
     model = sample(system)
     theirs = bytes(vela(model.tosa, system, "TFLite").model)
-    assert structure(model.tflite) == structure(theirs)
+    ours, theirs = structure(model.tflite), structure(theirs)
+    if not model.payload.fast_scratch_size:
+        # Vela's file names its scratch twice. A driver with less fast memory than that refuses it.
+        assert ours["buffers"].pop()[1] == 16 < theirs["buffers"].pop()[1]
+        assert ours.pop("plan")[2] == theirs.pop("plan")[2] + 1
+    assert ours == theirs
 
 
 @each_memory_mode
@@ -77,7 +82,7 @@ def test_metadata_must_describe_the_payload():
 
 def test_a_model_that_vela_has_not_compiled():
     x, y = (tensor(name, (4,), "int8", 0.1) for name in "xy")
-    with pytest.raises(InputError, match="compile it with Vela"):
+    with pytest.raises(InputError, match="no ethos-u operator: compile it first"):
         tflite_reader.read(single_operator("ABS", [x], y))
 
 
@@ -87,5 +92,5 @@ def test_cpu_operators_are_named():
     other.subgraphs[0].operators[0].opcodeIndex = 1
     model.operatorCodes += other.operatorCodes
     model.subgraphs[0].operators += other.subgraphs[0].operators
-    with pytest.raises(InputError, match="the CPU would run 'CUMSUM'"):
-        tflite_reader.read(pack(model))
+    _, on_cpu = tflite_reader.read(pack(model)).steps
+    assert on_cpu.operator == "CUMSUM"

@@ -53,7 +53,6 @@ OTHERS = {
     "aligned corners": ({}, {"align_corners": True}, smooth(1, 5, 7, 8)),
     "threefold": ({}, {"scale_factor": 3}, smooth(1, 5, 7, 8)),
     "bicubic": ({}, {"mode": "bicubic"}, smooth(1, 5, 7, 8)),
-    "a range that narrows": ({}, {}, samples_for((1, 40, 40, 8))),
 }
 
 

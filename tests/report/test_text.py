@@ -64,10 +64,11 @@ def test_blame_is_shown_only_when_accuracy_is_poor(make_report, error, blamed):
 def test_trades_are_priced(make_report):
     trade = data.WeightTrade(0.5, 0.31, ((SORT, 6.0),))
     promotion = data.Promotion(25.0, 26.0, (SORT,), 1000, 1800)
-    text = str(make_report(weight_trade=trade, promotion=promotion))
+    spending = data.Spending((SORT,), (), (), 1000, 64)
+    text = str(make_report(weight_trade=trade, promotion=promotion, spending=spending, cycles=1800))
     assert "0.31 dB of the 0.5 dB" in text
-    assert "reached 26.0 dB, for a goal of 25 dB, with 1 layer in int16" in text
-    assert "an estimated 1,000 cycles became 1,800" in text
+    assert "reached 26.0 dB, for a goal of 25 dB" in text
+    assert "1 layer in int16, for 80.0% more cycles than int8" in text
 
 
 def test_names_cannot_act_on_the_terminal(named_everywhere):

@@ -17,7 +17,7 @@ from ethosc.errors import CompileError
 from ethosc.export.artifact import Delegate
 from ethosc.export.lowered_module import empty, lowered_module
 from ethosc.graph.expand.quantized import quant_arguments
-from ethosc.graph.model import Scope
+from ethosc.graph.model import Call, Scope
 from ethosc.graph.signature import Signature
 from ethosc.lower.program import Partition
 from ethosc.messages import quiet
@@ -52,6 +52,12 @@ def export(
     called on the host. Without, it is flat, and only fit to be written.
 
     `ops` has the model's own ops in each delegate, for ExecuTorch's tools to list."""
+    for step in program.steps:
+        if isinstance(step, Call) and step.op is torch.ops.higher_order.while_loop:
+            raise CompileError(
+                f"ExecuTorch has no while_loop, which is at {step.origin}. Write a Python loop "
+                "of a fixed length, which export can unroll."
+            )
     modules = {
         delegate: lowered_module(delegate, inside, runnable=like is not None)
         for delegate, inside in zip(program.regions, ops or itertools.repeat(()), strict=False)

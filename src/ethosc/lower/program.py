@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ethosc import ir
 from ethosc.graph.expand.quantized import DEQUANTIZE, QUANTIZE, quant_arguments
-from ethosc.graph.model import Call, Model
+from ethosc.graph.model import Call, Model, aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.signature import Signature
 
@@ -68,12 +68,12 @@ class Partition(Generic[R]):
     @property
     def fallbacks(self) -> dict[ir.Origin, str]:
         """The first reason for each place in the model. Converting its edges does not count."""
+        calls = [x for x in self.steps if isinstance(x, Call) and x.op not in (QUANTIZE, DEQUANTIZE)]
         found: dict[ir.Origin, str] = {}
-        for step in self.steps:
-            converts = isinstance(step, Call) and step.op in (QUANTIZE, DEQUANTIZE)
-            if isinstance(step, Call) and step in self.reasons and not converts:
-                found.setdefault(step.origin, self.reasons[step])
-        return found
+        for call in filter(self.reasons.__contains__, calls):
+            found.setdefault(call.origin, self.reasons[call])
+        moves = (x.origin for x in calls if x.op is not aten.clone.default)
+        return found or dict.fromkeys(moves, "it moves integers that the CPU converts")
 
     def run(
         self, inputs: Sequence[Tensor], npu: Callable[[R, list[np.ndarray]], Sequence[np.ndarray]]

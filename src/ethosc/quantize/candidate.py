@@ -83,9 +83,9 @@ class Footprint(NamedTuple):
 
 
 def needs_mending(errors: Sequence[OutputError]) -> bool:
-    """Of a model's many outputs and columns, one or another varies little. So beside how it
-    varies, a signal is worth more than the free share of cycles only once it is lost."""
-    plain = [replace(error, variation_db=None, columns=()) for error in errors]
+    """Of an output's many columns, one or another varies little. So a column is worth more than
+    the free share of cycles only once it is lost."""
+    plain = [replace(error, columns=()) for error in errors]
     return is_poor(plain) or bool(quality(errors).min() < LOST_DB)
 
 

@@ -19,7 +19,9 @@ WIDE_HEADROOM = 1.5
 # The tail of a tensor's values is estimated from the peaks of so many batches. That is rough, so
 # it may widen a range only so far.
 TAIL_BATCHES = 8
-MAX_HEADROOM = {INT8: 1.5, INT16: 3.0}
+MAX_HEADROOM = 3.0
+# So few peaks may show too short a tail, and one clipped sample outweighs the rounding of hundreds.
+CAUTION = 1.35
 _FRACTIONS = np.concatenate([1 - np.arange(24) / 40, 0.4 * 0.85 ** np.arange(12)])
 
 Curve = Callable[[np.ndarray], np.ndarray]
@@ -93,18 +95,18 @@ class Histogram:
         return self._with_headroom(quant) if headroom and self.batches >= TAIL_BATCHES else quant
 
     def _with_headroom(self, quant: QParams) -> QParams:
-        """The batches' peaks are taken to have an exponential tail. A new batch then passes the
-        highest of n with odds of 1 / n, and each end goes out until what that would clip is
-        outweighed by the coarser rounding of everything else."""
+        """The batches' highest peaks are taken to have an exponential tail. Each end goes out until
+        what a new batch would lose to clipping is outweighed by the coarser rounding of everything
+        else. An end that clips many batches has been chosen on enough evidence, and stays."""
         ends, span = [-quant.low, quant.high], quant.high - quant.low
         rounding = self.elements / self.batches * quant.scale**2 / 12
         for side, peaks in enumerate(self._peaks):
             peaks = peaks[: self.batches // 2 + 1]
             tail = float(np.mean(peaks[:-1])) - peaks[-1]
-            if tail > 0 and 0 < peaks[0] <= ends[side] + quant.scale:
-                odds = tail * span / (self.batches * rounding)
-                wanted = peaks[0] + tail * math.log(max(odds, 1))
-                ends[side] = max(ends[side], min(wanted, MAX_HEADROOM[quant.dtype] * peaks[0]))
+            if tail > 0 and peaks[0] > 0 and peaks[-1] <= ends[side]:
+                odds = (len(peaks) - 1) / self.batches * tail * span / rounding
+                wanted = peaks[-1] + tail * math.log(max(odds, 1)) * CAUTION
+                ends[side] = max(ends[side], min(wanted, MAX_HEADROOM * peaks[0]))
         if ends == [-quant.low, quant.high]:
             return quant
         return QParams.covering(-ends[0], ends[1], quant.dtype)

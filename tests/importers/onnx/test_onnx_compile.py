@@ -100,8 +100,10 @@ def test_integer_edges_stay_integers():
     result = ethosc.compile(model)
     assert result.report.fully_delegated
     pixels = np.random.default_rng(0).integers(0, 256, (1, 6, 6, 3), np.uint8)
-    (got,), (wanted,) = LoadedModel(result.pte).run([pixels]), run_original(model, pixels)
-    assert got.dtype == np.uint8 and np.abs(got.astype(int) - wanted).max() <= 1
+    for file in result.pte, result.tflite:
+        (got,), (wanted,) = LoadedModel(file).run([pixels]), run_original(model, pixels)
+        assert got.dtype == np.uint8 and np.abs(got.astype(int) - wanted).max() <= 1
+    assert ethosc.validate(model, result.tflite, [pixels]).worst_sqnr_db > 35
 
 
 def detector():

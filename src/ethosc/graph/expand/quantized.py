@@ -24,7 +24,7 @@ def quant_arguments(quant: QParams) -> tuple[Any, ...]:
     return quant.scale, quant.zero_point, dtype.min, dtype.max, getattr(torch, dtype.name)
 
 
-def _as_stored(scale: float, zero_point: int, low: int, high: int) -> QParams | None:
+def as_stored(scale: float, zero_point: int, low: int, high: int) -> QParams | None:
     """The NPU's nearest way to hold these levels."""
     if low >= INT8.min and high <= INT8.max:
         return QParams(scale, zero_point, INT8)
@@ -45,7 +45,7 @@ def _quantize(op: Any, x: Call, *args: Any) -> Any:
 @expands(DEQUANTIZE)
 def _dequantize(op: Any, levels: Call, *args: Any, **kwargs: Any) -> Any:
     scale, zero_point, low, high, _ = args
-    quant = _as_stored(scale, zero_point, low, high)
+    quant = as_stored(scale, zero_point, low, high)
     if levels.op is not QUANTIZE or levels.args[1:] != args:
         return replace(apply(op, levels, *args, **kwargs), quant=quant)
     x = levels.args[0]

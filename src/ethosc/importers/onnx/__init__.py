@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ethosc.data.samples import SampleReader
 from ethosc.errors import CompileError, InputError
-from ethosc.graph.expand.quantized import settle
+from ethosc.graph.expand.quantized import DEQUANTIZE, settle
 from ethosc.graph.model import INPUT, Call, Model, Scope, leaves
 from ethosc.graph.signature import Signature, TensorSpec
 from ethosc.graph.traits import Trait
 from ethosc.importers import builder
-from ethosc.importers.onnx import files, ops
+from ethosc.importers.onnx import edges, files, ops
 from ethosc.importers.onnx.capture import DependsOnInputsError, capture
 from ethosc.importers.onnx.inputs import Input, example_of, resolve, value_in
 from ethosc.importers.onnx.reference import Reference
@@ -49,8 +49,11 @@ def read(
     signature = Signature(
         tuple(x.spec for x in taken), tuple(map(TensorSpec.of, names, graph.outputs))
     )
-    reference = Reference(original, inputs, fixed)
-    return Source(graph, signature, lambda: reference, "ONNX Runtime", example_of(taken))
+    graph, signature = edges.as_real(graph, signature)
+    reference = edges.on_real(Reference(original, inputs, fixed), signature)
+    if example := example_of(taken):
+        example = tuple(edges.converted(DEQUANTIZE, signature.inputs, example))
+    return Source(settle(graph), signature, lambda: reference, "ONNX Runtime", example)
 
 
 def to_model(model: onnx.ModelProto, inputs: Sequence[Input], fixed: dict[str, Any]) -> Model:
@@ -67,7 +70,7 @@ def to_model(model: onnx.ModelProto, inputs: Sequence[Input], fixed: dict[str, A
             raise CompileError(f"output {info.name} is not a tensor")
     graph = builder.within_limits(Model(tuple(calls.values()), tuple(outputs)))
     _refuse_non_finite(graph)
-    return settle(graph)
+    return graph
 
 
 def _input(spec: TensorSpec) -> Call:

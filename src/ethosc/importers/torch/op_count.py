@@ -38,7 +38,7 @@ def refuse_too_many_ops(module: nn.Module, call: Arguments) -> None:
 
 
 class _Counter(TorchFunctionMode):
-    """What depends on the inputs is on the meta device. The rest is constant, and is not counted."""
+    """What depends on the inputs is on the meta device. The rest is constant, so not counted."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,0 +1,167 @@
+"""Whole .tflite models: what the result keeps of them, their state, and what is refused."""
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from fuzz_importers import attempt, originals
+from tflite_models import pack, unpack
+from tflite_nets import WEIGHT_SCALE, Net, Reference, excited, operators, ports
+from tosa_graphs import U65_512, vela
+from sample_files import sample
+from witness import U55, U85, sqnr
+
+import ethosc
+from ethosc.runtime import LoadedModel
+
+
+def played(content, compiled, calls=1):
+    """Each output over the calls, from the original and from the compiled file."""
+    reference, loaded = Reference(content), LoadedModel(compiled)
+    feeds = [reference.noise(seed) for seed in range(calls)]
+    sides = (zip(*map(each.run, feeds), strict=True) for each in (reference, loaded))
+    return [(np.array(a, float), np.array(b, float)) for a, b in zip(*sides, strict=True)]
+
+
+def nearness(wanted, actual):
+    return sqnr(wanted - wanted.mean(), actual - wanted.mean())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+def test_the_result_stands_in_for_the_original(dtype):
+    content = excited(dtype)
+    result = ethosc.compile(content)
+    assert operators(result.tflite) == ["ethos-u"] and ports(result.tflite) == ports(content)
+    assert all(nearness(*pair) > 28 for pair in played(content, result.tflite, 8))
+
+
+def test_every_format_is_written_and_validates(tmp_path):
+    (model := tmp_path / "model.tflite").write_bytes(content := excited())
+    result, data = ethosc.compile(model), [Reference(content).noise(n)[0] for n in range(8)]
+    for name in "out.pte", "out.tflite":
+        result.save(tmp_path / name)
+        assert ethosc.validate(model, tmp_path / name, data).worst_sqnr_db > 28
+    for wrap in "pte", "tflite", "driver":
+        assert '#define M_INPUT0_NAME "image"' in result.header("m", wrap=wrap, test_vector=True)
+    assert "scores" in result.report.to_dict()["outputs"][0]["name"]
+
+
+def test_a_float_file_is_calibrated():
+    content = excited("float32")
+    result = ethosc.compile(content, [Reference(content).noise(100 + n)[0] for n in range(32)])
+    assert operators(result.tflite) == ["QUANTIZE", "ethos-u", "DEQUANTIZE", "DEQUANTIZE"]
+    assert ports(result.tflite) == ports(content)
+    assert all(sqnr(*pair) > 25 for pair in played(content, result.tflite, 8))
+
+
+def test_weights_keep_their_levels():
+    """One level of one input shows each weight in the output."""
+    net = Net()
+    x, levels = net.input(4, 4, scale=1.0, zero_point=0), np.arange(-7, 9).reshape(4, 4) * 5
+    weights = net.constant(levels, "int8", WEIGHT_SCALE)
+    content = net.finish(net.op("FULLY_CONNECTED", x, weights, -1, scale=WEIGHT_SCALE, zero_point=0))
+    (shown,) = ethosc.simulate(ethosc.compile(content).tflite, [np.eye(4, dtype=np.int8)])
+    np.testing.assert_array_equal(shown, levels.T)
+
+
+def test_an_operator_that_the_npu_lacks_stays_between_two_of_its_own():
+    net = Net()
+    x = net.dense(net.input(1, 12), 12, 16)
+    best = net.op("TOPK_V2", x, net.constant(6), count=2)
+    net.graph.tensors[best[1]].type = schema.TensorType.INT32
+    net.graph.tensors[best[1]].quantization = None
+    content = net.finish(net.dense(best[0], 6, 8, scale=0.1))
+    with pytest.warns(UserWarning, match="TOPK_V2"):
+        result = ethosc.compile(content)
+    assert operators(result.tflite) == ["ethos-u", "TOPK_V2", "ethos-u"]
+    assert all(nearness(*pair) > 28 for pair in played(content, result.tflite, 8))
+
+
+def test_a_custom_operator_keeps_its_options():
+    net = Net()
+    x = net.conv(net.input(1, 6, 6, 3), 3, 4)
+    boxes = net.op("Postprocess", x, shape=(1, 4), dtype="float32")
+    net.graph.tensors[x].shape, net.graph.operators[-1].customOptions = [1, 6, 6, 4], [1, 2, 3]
+    content = net.finish(boxes, infer=False)
+    with pytest.warns(UserWarning, match="custom operator"):
+        result = ethosc.compile(content)
+    assert operators(result.tflite) == ["ethos-u", "Postprocess"]
+    assert list(unpack(result.tflite).subgraphs[0].operators[1].customOptions) == [1, 2, 3]
+    assert ports(result.tflite) == ports(content)
+    assert "zeros stand for its results" in " ".join(result.report.notes)
+
+
+def with_resource_variable():
+    net = Net()
+    start, main = net.subgraph(), net.graph
+
+    def handle():
+        options = {"container": "", "sharedName": "window"}
+        return net.op("VAR_HANDLE", dtype="resource", options=options)
+
+    net.graph = start
+    net.op("ASSIGN_VARIABLE", handle(), net.constant(np.full((1, 12), 40), "int8", 0.05, 3), count=0)
+    net.graph = main
+    net.op("CALL_ONCE", count=0, options={"initSubgraphIndex": 1})
+    old = net.op("READ_VARIABLE", variable := handle(), shape=(1, 12))
+    window = net.op("CONCATENATION", old, net.input(1, 4), shape=(1, 16), options={"axis": 1})
+    net.op("ASSIGN_VARIABLE", variable, net.op("SLICE", window, [0, 4], [1, 12], shape=(1, 12)), count=0)
+    return net.finish(net.dense(window, 16, 6, shape=(1, 6)), infer=False)
+
+
+def with_lstm():
+    net, units = Net(), 8
+    x = net.input(1, 3, 5)
+    weights = [net.weights(units, size) for size in (5, units) for _ in range(4)]
+    biases = [net.bias(x, each, units) for each in weights[:4]]
+    unit = {"scale": 1 / 128, "zero_point": 0}
+    state = net.variable(1, units, **unit), net.variable(1, units, dtype="int16", scale=1 / 16)
+    operands = x, *weights, *[-1] * 3, *biases, -1, -1, *state, *[-1] * 4
+    options = {"fusedActivationFunction": 4, "cellClip": 10.0}
+    y = net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, options=options, **unit)
+    net.graph.operators[-1].intermediates = [net.tensor((0,), **unit) for _ in range(5)]
+    return net.finish(y)
+
+
+def with_svdf():
+    net = Net()
+    x, state = net.input(1, 6), net.variable(1, 8 * 5, dtype="int16", scale=0.1)
+    taps = net.constant(net.random.integers(-9000, 9000, (8, 5)), "int16", 5e-5)
+    bias = net.constant(net.random.integers(-(10**7), 10**7, 4), "int32", 5e-5 * 0.1 / 256)
+    options = {"rank": 2, "fusedActivationFunction": 1}
+    return net.finish(net.op("SVDF", x, net.weights(8, 6), taps, bias, state, options=options, scale=0.03))
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+@pytest.mark.parametrize("make", [with_resource_variable, with_lstm, with_svdf])
+def test_state_follows_the_original_from_call_to_call(make, target):
+    content = make()
+    result = ethosc.compile(content, target=target)
+    assert result.report.fully_delegated and ports(result.tflite) == ports(content)
+    for compiled in result.tflite, result.pte:
+        ((wanted, actual),) = played(content, compiled, 30)
+        assert nearness(wanted, actual) > 28
+    forgetful = [Reference(content).run(Reference(content).noise(n))[0] for n in range(30)]
+    assert nearness(wanted, np.array(forgetful, float)) < 20
+
+
+def test_a_compiled_file_is_refused_as_such():
+    with pytest.raises(ethosc.Error, match="already compiled for an Ethos-U, by Vela"):
+        ethosc.compile(bytes(vela(sample().tosa, U65_512, "TFLite").model))
+    with pytest.raises(ethosc.Error, match="by ethosc"):
+        ethosc.compile(ethosc.compile(excited()).tflite)
+
+
+def test_damaged_and_huge_files_are_refused(tmp_path):
+    (path := tmp_path / "cut.tflite").write_bytes(excited()[:900])
+    with pytest.raises(ethosc.Error, match=r"cut\.tflite.*damaged"):
+        ethosc.compile(path)
+    model = unpack(excited())
+    model.subgraphs[0].tensors[0].shape = [1, 60_000, 60_000, 3]
+    with pytest.raises(ethosc.Error, match="elements"):
+        ethosc.compile(pack(model))
+
+
+def test_mutants_are_imported_or_refused():
+    corpus = originals()
+    outcomes = {attempt(corpus, seed) for seed in range(120)}
+    assert outcomes == {(x, y) for x in (".tflite", ".onnx") for y in ("imported", "refused")}

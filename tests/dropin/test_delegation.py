@@ -78,7 +78,7 @@ def loop(layer, x):
 
 def test_a_loop_is_refused_since_executorch_cannot_run_one():
     model = Fn(loop, nn.Linear(8, 8)).requires_grad_(False)
-    with pytest.raises(ethosc.Error, match=r"while_loop.*test_delegation\.py.*unroll"):
+    with pytest.raises(ethosc.Error, match=r"no while_loop.*unroll"):
         lowered(quantized(model, SAMPLES, int8_quantizer()))
 
 

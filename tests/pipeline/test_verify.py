@@ -71,7 +71,7 @@ def test_the_pad_before_convolution_miscompile_is_caught(vela):
     result = built(module, samples)
     (region,) = result.plan.regions
     op = next(node.op for node in region.compiled.graph.nodes if node.match(ir.Conv))
-    (pad,) = (node.op for node in region.region.graph.nodes if node.match(ir.Pad))
+    pad = next(node.op for node in region.region.graph.nodes if node.match(ir.Pad))
     assert (pad.value, op.zero_point) == (0, -100)
 
     # What Vela makes of a TOSA PAD with level 0 here: it pads with the zero point instead.

@@ -72,7 +72,7 @@ def test_an_edge_is_widened_only_if_io_was_left_open_and_then_the_summary_says_s
         assert edge_types(ethosc.compile(model, samples, io="int8")) == ["int8", "int8"]
     result = ethosc.compile(model, samples)
     assert edge_types(result) == ["int8", "int16"]
-    assert "output0 became int16" in result.report.summary()
+    assert "output0 became int16" in str(result.report)
 
 
 def test_int16_keeps_within_the_sram_budget():

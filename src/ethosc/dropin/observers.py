@@ -40,7 +40,9 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
             )
             warnings.warn(message, CompileWarning, stacklevel=1)
         dtype = INT16 if self.dtype == torch.int16 else INT8
-        quant = self.range.choose(dtype, clip=self.clip, headroom=self.batches >= MIN_TO_HOLD_OUT)
+        # An observer cannot see the model's error, so it takes a middling share.
+        headroom = 0.7 if self.batches >= MIN_TO_HOLD_OUT else None
+        quant = self.range.choose(dtype, clip=self.clip, headroom=headroom)
         steps = self.quant_max - self.quant_min
         if self.qscheme == torch.per_tensor_symmetric:
             zero_point = (self.quant_min + self.quant_max + 1) // 2

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -124,24 +125,32 @@ class Conv(Window):
         require(x.dtype is INT8 or max(self.out.multiplier) <= INT16.max, "multiplier too wide")
         return (*self.output_pixels(x.shape), outputs), self.out.dtype
 
+    @cached_property
+    def _by_tap(self) -> np.ndarray:
+        """Gathering a tap's weights takes longer than multiplying by them, so it is done once."""
+        return np.ascontiguousarray(self.weights.transpose(1, 2, 0, 3))
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return self.out(self.sums(x))
+
+    def sums(self, x: np.ndarray) -> np.ndarray:
+        """The accumulators, with the bias."""
         outputs, *_, inputs = self.weights.shape
         # Floats multiply matrices quickly, and exactly while every sum fits their mantissa.
         exact, wider = (
             np.dtype("float32" if terms * 128 << (8 * x.itemsize) <= 2**24 else "float64")
             for terms in (inputs, self.weights[0].size)
         )
-        weights = self.weights.astype(exact)
         total = np.zeros((math.prod(self.output_pixels(x.shape)), outputs), wider)
         for i, j, tap in self.taps(x.astype(exact) - self.zero_point, 0):
+            weights = self._by_tap[i, j].astype(exact)
             if self.is_depthwise:
-                total += tap.reshape(-1, outputs) * weights[:, i, j, 0]
+                total += tap.reshape(-1, outputs) * weights[:, 0]
             else:
                 pixels = tap.reshape(-1, self.groups, inputs).transpose(1, 0, 2)
-                kernel = weights[:, i, j].reshape(self.groups, -1, inputs).transpose(0, 2, 1)
+                kernel = weights.reshape(self.groups, -1, inputs).transpose(0, 2, 1)
                 total += (pixels @ kernel).transpose(1, 0, 2).reshape(-1, outputs)
-        result = self.out(total.astype(np.int64) + self.bias)
-        return result.reshape(*self.output_pixels(x.shape), outputs)
+        return (total.astype(np.int64) + self.bias).reshape(*self.output_pixels(x.shape), outputs)
 
 
 def conv_multiplier_bits(source: DType) -> int:

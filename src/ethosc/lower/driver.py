@@ -183,7 +183,11 @@ class Lowering:
 
     def _identity(self, source: Call) -> _Function:
         """Each level of a source, with its meaning."""
-        if power := self._powers.get(source):
+        power = self._powers.get(source)
+        if power and (narrow := power.narrow):
+            real = torch.from_numpy(narrow.quant.dequantize(levels(INT16)).clip(0) + power.offset)
+            return _Function(narrow, real)
+        if power:
             if source not in self._floats:
                 code, steps = small_float(power.value, 0, power.most)
                 real = torch.from_numpy(steps[:-1] * power.step + power.offset)

@@ -118,7 +118,8 @@ def _lower(
     entering = sorted(lowering.inputs, key=position.__getitem__)
     inputs = tuple(BoundaryTensor(c, lowering.inputs[c].quant, lowering.order(c)) for c in entering)
     graph = ir.Graph(tuple(lowering.inputs[call].node for call in entering), tuple(nodes))
-    if not model.is_quantized:
-        graph = approximate(graph, lowering.limits)
     values = {call: lowering.value(call) for call in calls if lowering.has(call)}
+    if not model.is_quantized:
+        graph, inner = approximate(graph, [x.node for x in values.values()], lowering.limits)
+        values = {call: replace(values[call], node=x) for call, x in zip(values, inner, strict=True)}
     return Region(graph.verify(), inputs, tuple(outputs), lowering.calls, values)

@@ -16,7 +16,7 @@ from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.traits import Trait, has_trait
 from ethosc.ir import INT8, INT16, INT32, Node, Requant
-from ethosc.lower.arithmetic import add, convert, same_rank, scaling, total
+from ethosc.lower.arithmetic import add, convert, multiply, same_rank, scaling, total
 from ethosc.lower.registry import RULES, Context
 from ethosc.lower.rules.reductions import axes_of, count_of
 from ethosc.lower.value import Value
@@ -32,6 +32,8 @@ class Power:
     most: int
     """The highest level. The lowest is 0."""
     offset: float = 0.0
+    narrow: Value | None = None
+    """The same value in int16, which is quicker, if it is one or two squares of int8."""
 
     @property
     def step(self) -> float:
@@ -59,7 +61,11 @@ def square(x: Value) -> Power:
     # Without the one level whose square is 2**30, two squares can be added as they are.
     other = x.node if x.dtype is INT8 else ir.Clamp(-INT16.max, INT16.max)(x.node)
     node = ir.Mul((zero_point, zero_point), Requant.unit(INT32))(other, other)
-    return Power(_int32(node, x.quant.scale**2), min(x.quant.peak, INT16.max) ** 2)
+    value, most = _int32(node, x.quant.scale**2), min(x.quant.peak, INT16.max) ** 2
+    if x.dtype is not INT8:
+        return Power(value, most)
+    quant = QParams(value.quant.scale * (1 + (most > INT16.max)), 0, INT16)
+    return Power(value, most, narrow=multiply(x, x, quant))
 
 
 def _in_steps(x: Power, step: float, gain: ArrayLike = 1.0) -> Power:
@@ -188,4 +194,14 @@ _RULES: dict[Any, Callable[..., Power]] = {
 def lower_step(ctx: Context, *args: Any, **kwargs: Any) -> Power:
     """One step after the squares, whose computed arguments are `Power`s."""
     rule = _RULES.get(ctx.op) or (_move if has_trait(ctx.op, Trait.MOVES) else _filter)
-    return rule(ctx, *args, **kwargs)
+    result = rule(ctx, *args, **kwargs)
+    return replace(result, narrow=_narrow(result, *args, **kwargs) if rule is _add else None)
+
+
+def _narrow(result: Power, a: Any, b: Any, alpha: float = 1) -> Value | None:
+    terms = [x for x in (a, b) if isinstance(x, Power)]
+    if len(terms) == 1:
+        return terms[0].narrow if result.value is terms[0].value else None
+    if alpha != 1 or not all(x.narrow and x.narrow.node.match(ir.Mul) for x in terms):
+        return None
+    return add(a.narrow, b.narrow, QParams.covering(0, result.most * result.step, INT16))

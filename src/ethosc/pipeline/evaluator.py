@@ -23,6 +23,7 @@ from ethosc.lower.program import Partition
 from ethosc.pipeline.regions import Plan, compile_regions, prepared
 from ethosc.quantize.candidate import Candidate, Cost, Footprint
 from ethosc.quantize.outputs import logits_of, meter_for
+from ethosc.quantize.plan import MASKED
 from ethosc.quantize.samples import Samples
 from ethosc.report.accuracy import decibels, figures
 from ethosc.report.data import OutputError
@@ -30,6 +31,8 @@ from ethosc.transform.legalize import NoForm
 from ethosc.tune import Tuner
 
 T = TypeVar("T")
+_Logits = Mapping[Call, list[tuple[float, float]]]
+"""Their signal and their noise, on each sample."""
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -49,18 +52,25 @@ def run(
     examples: Examples,
     npu: Callable[[Any, list[np.ndarray]], list[np.ndarray]] = lambda x, given: x.evaluate(given),
 ) -> list[list[Any]]:
-    """On the IR evaluator. Any state goes from each call to the next, as in firmware.
+    """On the IR evaluator."""
+    return _play(lambda inputs: program.run(inputs, npu), program.signature, examples)
+
+
+def _play(
+    call: Callable[[Sequence[Tensor]], list[Any]], signature: Signature, examples: Examples
+) -> list[list[Any]]:
+    """Any state goes from each call to the next, as in firmware.
 
     Where a sample brings a state that does not follow from the last, only the error carries over.
     """
     outputs: list[list[Any]] = []
     for step, given in enumerate(examples.inputs):
-        inputs = program.signature.fed_back(given, outputs[-1] if step else None)
-        for tie in program.signature.state if step else ():
+        inputs = signature.fed_back(given, outputs[-1] if step else None)
+        for tie in signature.state if step else ():
             if tie.initial is None:
                 jump = given[tie.input] - examples.references[step - 1][tie.output]
                 inputs[tie.input] = inputs[tie.input] + jump
-        outputs.append(program.run(inputs, npu))
+        outputs.append(call(inputs))
     return outputs
 
 
@@ -83,8 +93,9 @@ def measure(
 
 class _Run(NamedTuple):
     outputs: list[list[Any]]
-    logits: Mapping[Call, list[tuple[float, float]]]
-    """Their signal and their noise, on each sample."""
+    logits: _Logits
+    feeds: list[list[np.ndarray]]
+    """What the regions read, in the order in which they ran."""
 
 
 class IntegerEvaluator:
@@ -94,6 +105,7 @@ class IntegerEvaluator:
         self.probes, self.signature, self.tuner = probes, signature, tuner
         self._partition = _remembered(self._make_partition, 2)
         self._run = _remembered(self._run_probes, 3)
+        self._run_unrounded = _remembered(self._run_in_float, 2)
         self._float_logits = functools.lru_cache(2)(self._trace_logits)
         self._steady = _remembered(self._steady_figures, 64)
         self._errors = _remembered(self._measure, 64)
@@ -111,12 +123,22 @@ class IntegerEvaluator:
     def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
         return self._steady_figures(candidate, chosen) if chosen else self._steady(candidate)
 
+    def unrounded(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
+        outputs, logits, _ = self._run_unrounded(candidate)
+        nowhere = Partition[Any]((), candidate.model, self.signature, {})
+        errors = measure(nowhere, self.probes, outputs, chosen or ())
+        return _by_logits(candidate.model, errors, logits, chosen or ())
+
     def shipped_errors(self, candidate: Candidate, examples: Examples) -> list[OutputError]:
         """Of the candidate's plan, in which Vela may have sent more to the CPU."""
         plan = self.plan(candidate)
         if examples is self.probes and plan.reasons == self._partition(candidate).reasons:
             return self.errors(candidate)
         return measure(plan, examples, run(plan, examples))
+
+    def region_inputs(self, candidate: Candidate) -> dict[Region, list[list[np.ndarray]]]:
+        regions, feeds = self._partition(candidate).regions, self._run(candidate).feeds
+        return {region: feeds[index :: len(regions)] for index, region in enumerate(regions)}
 
     def costs(self, candidate: Candidate) -> dict[Call, Cost]:
         return self._costs(candidate)
@@ -140,8 +162,10 @@ class IntegerEvaluator:
     def _run_probes(self, candidate: Candidate) -> _Run:
         wanted = self._float_logits(candidate.model)
         logits: dict[Call, list[tuple[float, float]]] = {}
+        feeds = []
 
         def npu(region: Region, given: list[np.ndarray]) -> list[np.ndarray]:
+            feeds.append(given)
             tapped = {call: region.values[call] for call in wanted if call in region.values}
             nodes = (*region.graph.outputs, *(x.node for x in tapped.values()))
             results = ir.Graph(region.graph.inputs, nodes).evaluate(given)
@@ -149,12 +173,21 @@ class IntegerEvaluator:
             for (call, value), levels in zip(tapped.items(), results[count:], strict=True):
                 sums = logits.setdefault(call, [])
                 # A range is cut short only where the probability no longer changes.
-                real = np.nan_to_num(wanted[call][len(sums)]).clip(*value.quant.limits)
-                error = value.quant.dequantize(levels) - real
-                sums.append((float(np.vdot(real, real)), float(np.vdot(error, error))))
+                actual = value.quant.dequantize(levels)
+                sums.append(_powers(wanted[call][len(sums)], actual, value.quant.limits))
             return results[:count]
 
-        return _Run(run(self._partition(candidate), self.probes, npu), logits)
+        return _Run(run(self._partition(candidate), self.probes, npu), logits, feeds)
+
+    def _run_in_float(self, candidate: Candidate) -> _Run:
+        wanted, model = self._float_logits(candidate.model), candidate.in_float()
+        count, twins = len(model.outputs), dict(zip(candidate.model.calls, model.calls, strict=True))
+        tapped = Model(model.inputs, (*model.outputs, *map(twins.__getitem__, wanted)))
+        outputs, logits = _play(tapped.run, self.signature, self.probes), {}
+        for index, (call, values) in enumerate(wanted.items(), count):
+            pairs = zip(values, (as_array(each[index]) for each in outputs), strict=True)
+            logits[call] = [_powers(real, actual, (MASKED, math.inf)) for real, actual in pairs]
+        return _Run(outputs, logits, [])
 
     def _measure(self, candidate: Candidate, chosen: Sequence[int] = ()) -> list[OutputError]:
         outputs = self._run(candidate).outputs
@@ -162,14 +195,7 @@ class IntegerEvaluator:
 
     def _steady_figures(self, candidate: Candidate, chosen: tuple[int, ...] = ()) -> np.ndarray:
         errors, logits = self.errors(candidate, chosen), self._run(candidate).logits
-        calls = (x for x in candidate.model.outputs if isinstance(x, Call))
-        found = []
-        for error, call in zip(errors, map(logits_of, calls), strict=False):
-            if call and call in logits:
-                sums = np.array(logits[call])[list(chosen) or slice(None)]
-                error = replace(error, sqnr_db=decibels(*sums.sum(0)))
-            found.append(error)
-        return figures(found)
+        return _by_logits(candidate.model, errors, logits, chosen)
 
     def _estimate(self, candidate: Candidate) -> Footprint:
         parts = self._partition(candidate)
@@ -193,6 +219,26 @@ class IntegerEvaluator:
                     macs[call] += step.macs
         rate = target.macs * target.cores
         return {call: Cost(cycles[call], constants[call], macs[call] // rate) for call in cycles}
+
+
+def _powers(
+    real: np.ndarray, actual: np.ndarray, limits: tuple[float, float]
+) -> tuple[float, float]:
+    """The signal and the noise, within `limits`."""
+    real, actual = (np.nan_to_num(x).clip(*limits) for x in (real, actual))
+    return float(np.vdot(real, real)), float(np.vdot(actual - real, actual - real))
+
+
+def _by_logits(
+    model: Model, errors: Sequence[OutputError], logits: _Logits, chosen: Sequence[int]
+) -> np.ndarray:
+    found = []
+    for error, call in zip(errors, map(logits_of, model.results), strict=False):
+        if call and call in logits:
+            sums = np.array(logits[call])[list(chosen) or slice(None)]
+            error = replace(error, sqnr_db=decibels(*sums.sum(0)))
+        found.append(error)
+    return figures(found)
 
 
 def _footprint(program: Partition[Any], compiled: Sequence[Compiled]) -> Footprint:

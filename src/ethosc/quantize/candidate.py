@@ -8,13 +8,16 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 
+from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
 from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
 from ethosc.graph.weights import Weights
 from ethosc.ir import DType
+from ethosc.lower.partition import Region
 from ethosc.quantize.statistics import Statistics
 from ethosc.report.accuracy import LOST_DB, is_poor, quality, total_noise
 from ethosc.report.data import OutputError
@@ -57,6 +60,17 @@ class Candidate:
         """The layers whose weights are in two parts."""
         return [call for call, weights in self.weights.items() if weights.remainder]
 
+    def in_float(self) -> Model:
+        """The float model, with these weights in place of its own."""
+
+        def rule(old: Call, call: Call) -> Call | None:
+            if (weights := self.weights.get(old)) is None or weights.remainder:
+                return None
+            constants = (torch.as_tensor(x, dtype=old.dtype) for x in (weights.real, weights.bias))
+            return Layer(call).with_constants(*constants).call
+
+        return self.model.rewrite(rule)
+
     @cached_property
     def key(self) -> Hashable:
         """Equal for candidates that compile to the same thing."""
@@ -83,9 +97,9 @@ class Footprint(NamedTuple):
 
 
 def needs_mending(errors: Sequence[OutputError]) -> bool:
-    """Of an output's many columns, one or another varies little. So a column is worth more than
-    the free share of cycles only once it is lost."""
-    plain = [replace(error, columns=()) for error in errors]
+    """Of a model's many outputs and columns, one or another varies little. So beside how it
+    varies, a signal is worth more than the free share of cycles only once it is lost."""
+    plain = [replace(error, variation_db=None, columns=()) for error in errors]
     return is_poor(plain) or bool(quality(errors).min() < LOST_DB)
 
 
@@ -104,6 +118,12 @@ class Evaluator(Protocol):
 
     def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
         """The figures of `errors`, with each probability's replaced by that of its logits."""
+
+    def unrounded(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
+        """What `steady` would be if only the weights were rounded, and no activation."""
+
+    def region_inputs(self, candidate: Candidate) -> Mapping[Region, list[list[np.ndarray]]]:
+        """What each lowered region reads, for each probe sample."""
 
     def costs(self, candidate: Candidate) -> dict[Call, Cost]: ...
 

@@ -17,16 +17,20 @@ from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.weights import MAX_LEVEL, Weights
 from ethosc.quantize.candidate import Candidate, Cost, Evaluator, Trade, needs_mending
-from ethosc.quantize.rounding import Moments, compensated_weights, measure_inputs, own_layers
+from ethosc.quantize.rounding import Moments, compensated_weights, measure_inputs, own_layers, with_corrected_bias
 from ethosc.quantize.samples import CalibrationSet
 from ethosc.quantize.sensitivity import Noise, estimate_noise
-from ethosc.report.accuracy import figures
+from ethosc.report.accuracy import POOR_DB, figures, quality
 
 LEVELS = np.array([MAX_LEVEL, 90, 63, 45, 31, 22, 15, 11, 7])
 MIN_WEIGHTS = 1024
 # Less than this share of the cycles is not worth any accuracy, nor another attempt.
 MIN_SAVING = 0.01
-ATTEMPTS = 7
+ATTEMPTS = 6
+# So many results of the search are measured in integers. Chance may excuse this much of a loss.
+CHECKS, MAX_CHANCE_DB = 4, 0.5
+# A bar is aimed at from this far above, since it is measured on a few samples.
+MARGIN_DB = 3.0
 MAX_UNSEEN = 8
 MOSTLY = 0.85
 # A few gradients may miss a channel that matters, so each counts for this much of the mean too.
@@ -57,7 +61,8 @@ class Coarsener:
         gaps = (i for i in range(min(len(data.probes), 2 * MAX_UNSEEN)) if i % 4 in (1, 2))
         self._unseen = () if stream else tuple(gaps)
         self._fitting = [x for index, x in enumerate(data.fit) if index not in self._unseen]
-        self._probes = len(data.probes)
+        self._all, self._probes = data.fit, len(data.probes)
+        self._means: dict[Call, Moments] = {}
         self._moments: dict[Call, Moments] = {}
         self._channels: Mapping[Call, np.ndarray] = {}
         self._rounded = functools.lru_cache(2 * len(model.calls))(self._round)
@@ -68,46 +73,67 @@ class Coarsener:
             return baseline
         if allowance.is_default and self._is_better_mended(baseline):
             return baseline
-        lead = self._lowest(baseline) - allowance.ample_db if allowance.spare_db else 0
-        aim = max(allowance.loss_db, min(allowance.spare_db, lead))
-        allowed = (10 ** (aim / 10) - 1) * choices.noise.total
+        aim = max(allowance.loss_db, min(allowance.spare_db, self._lead(baseline, allowance)))
+        share = 1.0
+        for _ in range(CHECKS):
+            if not (candidate := self._search(baseline, choices, aim, share)):
+                break
+            # The estimate leaves out how the two kinds of error act on each other.
+            before, after = map(self.evaluator.steady, (baseline, candidate))
+            loss = float((before - after).max()) - min(self._chance(), MAX_CHANCE_DB)
+            if loss <= aim and self._keeps(candidate, allowance, loss):
+                return candidate
+            share *= min(max(aim / loss, 0.3), 0.7) if loss > aim else 0.7
+        return baseline
+
+    def _search(
+        self, baseline: Candidate, choices: _Choices, allowed: float, share: float
+    ) -> Candidate | None:
+        """The most saving whose estimated loss is within that share of the allowance."""
+        aim, best = share * allowed, None
+        noise = (10 ** (aim / 10) - 1) * choices.noise.total
         # Compensation takes back about half of what plain rounding would lose.
-        best, low, high, factor = baseline, 0.0, math.inf, 2.0
+        low, high, factor = 0.0, math.inf, 2.0
         least, most = 0.0, choices.allocate(math.inf)[1]
-        for _ in range(ATTEMPTS if allowed else 0):
-            levels, saved = choices.allocate(factor * allowed)
+        for _ in range(ATTEMPTS if noise else 0):
+            levels, saved = choices.allocate(factor * noise)
             if saved - least < choices.worthwhile:
                 low, factor = factor, 3 * factor
             else:
-                candidate = self._traded(baseline, levels, aim)
+                candidate = self._traded(baseline, levels, allowed)
                 assert candidate.trade
-                loss = candidate.trade.loss_db
-                if loss <= aim and self._keeps(candidate, allowance, loss):
+                if (loss := candidate.trade.loss_db) <= aim:
                     best, low, least = candidate, factor, saved
-                    if loss > 0.75 * aim:
+                    if loss > 0.85 * aim:
                         break
                 else:
                     high, most = factor, saved
-                    loss = max(loss - self._chance(self._probes), 1.1 * aim)
                 # The loss grows about in proportion to the noise that is let in.
-                factor *= min(max(0.85 * aim / max(loss, 1e-3), 0.2), 3)
+                factor *= min(max(0.92 * aim / max(loss, 1e-3), 0.1), 4)
             if most - least < choices.worthwhile:
                 break
-            if not 1.2 * low < factor < high / 1.2:
+            if not 1.1 * low < factor < high / 1.1:
                 factor = math.sqrt(low * high) if 0 < low * high < math.inf else high / 3
             factor = factor if factor < math.inf else 2 * low
         return best
 
-    def taking(self, baseline: Candidate, cycles: float) -> Candidate:
-        """The finest weights with which one run of Vela comes to `cycles`, or near it."""
-        if not (choices := self._choices(baseline)):
+    def taking(self, baseline: Candidate, cycles: float, coarsest: Candidate) -> Candidate:
+        """The finest weights with which one run of Vela comes to `cycles`, or near it. None has
+        fewer levels than in `coarsest`."""
+        if not (choices := self._choices(baseline)) or not coarsest.trade:
             return baseline
+        fewest = coarsest.trade.levels
+        savings = {
+            call: np.where(fewest.get(call, MAX_LEVEL) <= LEVELS, saved, 0)
+            for call, saved in choices.savings.items()
+        }
+        choices = replace(choices, savings=savings)
         candidate, wanted = baseline, 0.0
         for _ in range(3):
             if (excess := self.evaluator.estimated(candidate).cycles - cycles) <= 0:
                 break
             wanted += excess + choices.worthwhile / 4
-            candidate = self._traded(baseline, choices.saving(wanted), None)
+            candidate = self._traded(baseline, choices.saving(wanted), 0.0)
         return candidate
 
     def _is_better_mended(self, candidate: Candidate) -> bool:
@@ -139,37 +165,54 @@ class Coarsener:
         noise = self._channels.get(call, np.zeros(1))
         noise = noise + (SHRINKAGE * noise.mean() or 1)
         each = levels * np.sqrt(noise / np.exp(np.log(noise).mean()))
-        return compensated_weights(Layer(call), self._moments[call], np.minimum(each, MAX_LEVEL))
+        weights = compensated_weights(Layer(call), self._moments[call], np.minimum(each, MAX_LEVEL))
+        # As in the baseline, or the held-out samples would favour that.
+        return with_corrected_bias(Layer(call), weights, self._means[call])
 
     def _traded(
-        self, baseline: Candidate, levels: Mapping[Call, int], allowed: float | None
+        self, baseline: Candidate, levels: Mapping[Call, int], allowed: float
     ) -> Candidate:
         missing = levels.keys() - self._moments.keys()
         self._moments |= measure_inputs(self.model, self._fitting, missing, covariance=True)
+        self._means |= measure_inputs(self.model, self._all, missing, covariance=False)
         weights = {call: self._rounded(call, count) for call, count in levels.items()}
         candidate = replace(baseline, weights={**baseline.weights, **weights})
-        steady = self.evaluator.steady
-        loss = max(float((steady(baseline) - steady(candidate)).max()), 0.0)
-        if unseen := self._unseen:
-            there = float((steady(baseline, unseen) - steady(candidate, unseen)).max())
-            loss = max(loss, there - self._chance(len(unseen)))
-        return replace(candidate, trade=Trade(allowed or loss, loss, levels))
+        loss = max(self._loss(baseline, candidate, x) for x in {None, self._unseen or None})
+        return replace(candidate, trade=Trade(allowed, loss, levels))
 
-    def _chance(self, samples: int) -> float:
-        """The standard error of a loss in dB. Any change draws each rounding error anew."""
-        values = samples * min(max(call.numel(), 1) for call in self.model.results)
+    def _loss(
+        self, baseline: Candidate, candidate: Candidate, chosen: tuple[int, ...] | None
+    ) -> float:
+        """From the noise that the weights add in float. In integers, any change draws every other
+        rounding error anew, which on a few samples hides so small a loss."""
+        evaluator = self.evaluator
+        before, after = (10 ** (-evaluator.unrounded(x, chosen) / 10) for x in (baseline, candidate))
+        added = (after - before) / 10 ** (-evaluator.steady(baseline, chosen) / 10)
+        return 10 * math.log10(1 + max(float(added.max()), 0))
+
+    def _chance(self) -> float:
+        """The standard error of a loss that is measured in integers, in dB."""
+        values = self._probes * min(max(call.numel(), 1) for call in self.model.results)
         return 20 / math.log(10) / math.sqrt(values)
 
     def _keeps(self, candidate: Candidate, allowance: Allowance, loss: float) -> bool:
-        if loss > allowance.loss_db and self._lowest(candidate) < allowance.ample_db:
+        assert candidate.trade
+        spares = max(loss, candidate.trade.loss_db) > allowance.loss_db
+        if spares and self._lead(candidate, allowance) < -MARGIN_DB / 2:
             return False
         return bool(figures(self.evaluator.errors(candidate)).min() >= allowance.floor_db)
 
-    def _lowest(self, candidate: Candidate) -> float:
-        """Of every output, on the samples that no rounding is fitted to."""
-        unseen = self._unseen or None
-        real = figures(self.evaluator.errors(candidate, unseen))
-        return float(min(*real, *self.evaluator.steady(candidate, unseen)))
+    def _lead(self, candidate: Candidate, allowance: Allowance) -> float:
+        """How far all outputs are above ample, and above poor beside how they vary, on the samples
+        that no rounding is fitted to."""
+        if not allowance.spare_db:
+            return -math.inf
+        errors = self.evaluator.errors(candidate, self._unseen or None)
+        others = quality([replace(error, columns=()) for error in errors])
+        # A probability may look exact only because no sample is near a decision.
+        logits = self.evaluator.steady(candidate).min() - (allowance.ample_db + POOR_DB) / 2
+        plain = figures(errors).min() - allowance.ample_db
+        return float(min(plain, others.min() - POOR_DB, logits)) - MARGIN_DB
 
 
 @dataclass(frozen=True)
@@ -195,7 +238,8 @@ class _Choices:
             worth = np.where(fits, gain / np.where(fits, price, 1), 0)
             row, step = np.unravel_index(worth.argmax(), worth.shape)
             chosen[row] = step
-        levels = {call: int(LEVELS[step]) for call, step in zip(self.savings, chosen, strict=True)}
+        steps = zip(self.savings, chosen, strict=True)
+        levels = {call: int(LEVELS[step]) for call, step in steps if step}
         return levels, float(saved[rows, chosen].sum())
 
     def saving(self, cycles: float) -> dict[Call, int]:

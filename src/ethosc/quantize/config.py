@@ -15,9 +15,8 @@ from ethosc.quantize.plan import range_owners
 
 T = TypeVar("T")
 DEFAULT_WEIGHT_LOSS_DB = 0.5
-# By default, weights may cost this much instead while every output stays above 40 dB. The bar is
-# higher, since it is measured on a few samples.
-SPARE_LOSS_DB, AMPLE_DB = 5.0, 43.0
+# By default, weights may cost this much instead while every output stays above that.
+SPARE_LOSS_DB, AMPLE_DB = 5.0, 40.0
 
 
 @dataclass(frozen=True)

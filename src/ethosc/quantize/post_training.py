@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,8 @@ from ethosc.quantize.candidate import Candidate, Evaluator
 from ethosc.quantize.coarsen import Allowance, Coarsener
 from ethosc.quantize.config import AMPLE_DB, DEFAULT_WEIGHT_LOSS_DB, SPARE_LOSS_DB, QuantConfig
 from ethosc.quantize.promote import Promoter
-from ethosc.quantize.refinements import RANGE_REFINEMENTS, WEIGHT_REFINEMENTS, Fit, refine
+from ethosc.quantize.ranges import affordable_headroom
+from ethosc.quantize.refinements import LAST_REFINEMENTS, RANGE_REFINEMENTS, WEIGHT_REFINEMENTS, Fit, refine
 from ethosc.quantize.rounding import nearest_weights
 from ethosc.quantize.samples import CalibrationSet
 from ethosc.quantize.spend import spend
@@ -36,26 +36,33 @@ def quantize(
     sram_limit: float,
 ) -> Quantized:
     """Automatic precision takes no more SRAM than `sram_limit`, or than int8 if that is more."""
-    calibrates = config.calibrates(model)
+    calibrates, fit = config.calibrates(model), Fit(data.fit, data.probes, config, signature, evaluator)
     if calibrates:
-        fit = Fit(data.fit, config, signature)
-        candidate = refine(fit.calibrated(model), RANGE_REFINEMENTS, fit, evaluator)
+        candidate = refine(fit.calibrated(model), RANGE_REFINEMENTS, fit)
         assert candidate.statistics
-        headroom = config.precision is None or bool(data.held_out)
+        headroom = None
+        if config.precision is None or data.held_out:
+            headroom = affordable_headroom(evaluator.steady(candidate).min())
         statistics = candidate.statistics.extended(data.rest(), headroom=headroom)
         candidate = replace(candidate, statistics=statistics)
-        candidate = refine(candidate, WEIGHT_REFINEMENTS, fit, evaluator)
+        candidate = refine(candidate, WEIGHT_REFINEMENTS, fit)
     else:
         candidate = Candidate(model, nearest_weights(model))
 
     coarsener = Coarsener(candidate.model, data, evaluator, stream=bool(signature.state))
+    allowance, last = _allowance(config, model, data), LAST_REFINEMENTS if calibrates else ()
 
-    finish = functools.partial(coarsener.within, allowance=_allowance(config, model, data))
+    def finish(candidate: Candidate) -> Candidate:
+        return refine(coarsener.within(candidate, allowance), last, fit)
+
+    def shorten(wide: Candidate, cycles: float) -> Candidate:
+        return refine(coarsener.taking(wide, cycles, narrow), last, fit)
+
     narrow = final = finish(candidate)
     promoter = Promoter(candidate, signature, config, data.fit, evaluator)
     if calibrates and config.precision is None:
-        shorten = coarsener.taking if config.weight_loss is None else None
-        final = spend(promoter, narrow, finish, shorten, sram_limit)
+        may_shorten = config.weight_loss is None
+        final = spend(promoter, narrow, finish, shorten if may_shorten else None, sram_limit)
     if config.min_sqnr is not None:
         final = reach(promoter, final, finish, config.min_sqnr)
     return Quantized(final, narrow)

@@ -28,6 +28,12 @@ Curve = Callable[[np.ndarray], np.ndarray]
 """What the model makes of a tensor's values: one row for each of its results."""
 
 
+def affordable_headroom(sqnr_db: float) -> float:
+    """The share that suits a model with this error. Where rounding already makes much noise, a
+    rare clipped value adds little to it, and wider ranges add a lot."""
+    return float(np.interp(sqnr_db, (20, 32), (0, 1)))
+
+
 def mask_floor(margin: float) -> float:
     """Values at or below this are masks, which no range need hold."""
     return MASKED if margin else -math.inf
@@ -84,17 +90,20 @@ class Histogram:
         return self.low >= self.high and not self.masked
 
     def choose(
-        self, dtype: DType, *, clip: bool, headroom: bool = False, curve: Curve | None = None
+        self, dtype: DType, *, clip: bool, headroom: float | None = None, curve: Curve | None = None
     ) -> QParams:
         """The range policy. One batch is too few to say what may be clipped.
 
-        With `headroom`, the range also allows for values beyond any that have been seen.
+        With `headroom`, the range also allows for values beyond any that have been seen. int8
+        takes that share of the allowance, and int16 takes it all.
         """
         clips = clip and dtype is INT8 and self.batches > 1
         quant = self._least_error(curve) if clips else self._whole(dtype)
-        return self._with_headroom(quant) if headroom and self.batches >= TAIL_BATCHES else quant
+        if headroom is None or self.batches < TAIL_BATCHES:
+            return quant
+        return self._with_headroom(quant, headroom if dtype is INT8 else 1.0)
 
-    def _with_headroom(self, quant: QParams) -> QParams:
+    def _with_headroom(self, quant: QParams, share: float) -> QParams:
         """The batches' highest peaks are taken to have an exponential tail. Each end goes out until
         what a new batch would lose to clipping is outweighed by the coarser rounding of everything
         else. An end that clips many batches has been chosen on enough evidence, and stays."""
@@ -105,7 +114,7 @@ class Histogram:
             tail = float(np.mean(peaks[:-1])) - peaks[-1]
             if tail > 0 and peaks[0] > 0 and peaks[-1] <= ends[side]:
                 odds = (len(peaks) - 1) / self.batches * tail * span / rounding
-                wanted = peaks[-1] + tail * math.log(max(odds, 1)) * CAUTION
+                wanted = peaks[-1] + tail * math.log(max(odds, 1)) * CAUTION * share
                 ends[side] = max(ends[side], min(wanted, MAX_HEADROOM * peaks[0]))
         if ends == [-quant.low, quant.high]:
             return quant

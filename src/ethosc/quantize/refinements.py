@@ -10,6 +10,7 @@ from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
 from ethosc.quantize.candidate import Candidate, Evaluator, noise_of
 from ethosc.quantize.config import QuantConfig
+from ethosc.quantize.drift import without_drift
 from ethosc.quantize.equalize import equalize
 from ethosc.quantize.rounding import (
     measure_inputs,
@@ -27,8 +28,11 @@ class Fit:
     """What a refinement may draw on."""
 
     samples: Samples
+    probes: Samples
+    """Those that the evaluator measures on."""
     config: QuantConfig
     signature: Signature
+    evaluator: Evaluator
 
     def calibrated(self, model: Model) -> Candidate:
         statistics = Statistics(model, self.samples)
@@ -39,9 +43,8 @@ class Fit:
 Refinement = Callable[[Candidate, Fit], Candidate | None]
 
 
-def refine(
-    candidate: Candidate, refinements: Sequence[Refinement], fit: Fit, evaluator: Evaluator
-) -> Candidate:
+def refine(candidate: Candidate, refinements: Sequence[Refinement], fit: Fit) -> Candidate:
+    evaluator = fit.evaluator
     for refinement in refinements:
         if (other := refinement(candidate, fit)) and other.key != candidate.key:
             before, after = (
@@ -69,7 +72,13 @@ def correct_biases(candidate: Candidate, fit: Fit) -> Candidate:
     return replace(candidate, weights={**candidate.weights, **corrected})
 
 
+def correct_drift(candidate: Candidate, fit: Fit) -> Candidate | None:
+    return without_drift(candidate, fit.probes, fit.evaluator)
+
+
 # These decide which tensors there are and how their ranges are chosen, so they come before the
 # rest of the data is read.
 RANGE_REFINEMENTS: tuple[Refinement, ...] = (equalize_channels, clip_nothing)
 WEIGHT_REFINEMENTS: tuple[Refinement, ...] = (correct_biases,)
+# These hold only for the very ranges and weights that they were fitted to.
+LAST_REFINEMENTS: tuple[Refinement, ...] = (correct_drift,)

@@ -118,8 +118,7 @@ def compensated_weights(layer: Layer, moments: Moments, levels: np.ndarray) -> W
     rows = layer.weight.float().flatten(1).numpy()
     steps = np.abs(rows).max(1).astype(np.float64) / levels
     integers = _compensated(rows / np.where(steps > 0, steps, 1)[:, None], layer, moments)
-    weights = Weights(np.ascontiguousarray(integers).reshape(layer.weight.shape), steps)
-    return with_corrected_bias(layer, weights, moments)
+    return Weights(np.ascontiguousarray(integers).reshape(layer.weight.shape), steps)
 
 
 def split_weights(layer: Layer) -> Weights:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ethosc.quantize.candidate import Candidate, Footprint, needs_mending, noise_of
 from ethosc.quantize.promote import Promotable, Promoter
-from ethosc.report.accuracy import POOR_DB, quality
+from ethosc.report.accuracy import POOR_DB, is_poor, quality
 
 # The shares of int8's cycles that may be added: in any case, and to mend a poor output.
 NEARLY_FREE, WHILE_POOR = 0.03, 0.15
@@ -41,7 +41,7 @@ def spend(
         if not chosen:
             break
         candidate = finish(wide := promoter.widened(chosen))
-        if shorten and narrow.trade and share == WHILE_POOR:
+        if shorten and narrow.trade and is_poor(evaluator.errors(narrow)):
             limit = (1 + share - held_back) * evaluator.estimated(narrow).cycles
             if evaluator.estimated(candidate).cycles > limit:
                 candidate = shorten(wide, limit)

@@ -33,13 +33,14 @@ class Statistics:
             call: shared.setdefault(call.group or call, Histogram(spec.margin))
             for call, spec in self.specs.items()
         }
-        self.count, self.headroom = 0, False
+        self.count = 0
+        self.headroom: float | None = None
         self._functions: dict[Call, list[Call]] = {}
         for call, source in structure.source.items():
             self._functions.setdefault(source, []).append(call)
         self._observe(samples)
 
-    def extended(self, samples: Iterable[Sequence[Tensor]], *, headroom: bool) -> Statistics:
+    def extended(self, samples: Iterable[Sequence[Tensor]], *, headroom: float | None) -> Statistics:
         """With more samples. `headroom` is that of `Histogram.choose`."""
         result = copy.copy(self)
         copies = {x: copy.deepcopy(x) for x in self.histograms.values()}

@@ -79,10 +79,10 @@ def check(what_ran: str | None, delegates: int) -> str:
 
 
 def weight_trade(trade: WeightTrade) -> str:
-    return (
-        f"{counted(len(trade.bits), 'flash-bound layer')} rounded more coarsely, for "
-        f"{max(trade.loss_db, 0):.2f} dB of the {trade.allowance_db:g} dB that --weight-loss allows"
-    )
+    loss, limit = max(trade.loss_db, 0), trade.allowance_db
+    why = f" of the {limit:g} dB that --weight-loss allows" if limit else ", to pay for int16"
+    layers = counted(len(trade.bits), "flash-bound layer")
+    return f"{layers} rounded more coarsely, for {loss:.2f} dB{why}"
 
 
 def promotion(of: Promotion) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ethosc import ir
 from ethosc.target import Limits
 from ethosc.transform.adds import snap_gains
@@ -10,12 +12,19 @@ from ethosc.transform.simplify import absorb
 from ethosc.transform.upsampling import fold_upsampling
 
 
-def approximate(graph: ir.Graph, limits: Limits) -> ir.Graph:
+def approximate(
+    graph: ir.Graph, watched: Sequence[ir.Node], limits: Limits
+) -> tuple[ir.Graph, Sequence[ir.Node]]:
+    """With it come the nodes that stand for `watched`. Those know nothing of a fold."""
+    if not limits.fast_adds:
+        count = len(graph.outputs)
+        ends = snap_gains(ir.Graph(graph.inputs, (*graph.outputs, *watched))).outputs
+        graph, watched = ir.Graph(graph.inputs, ends[:count]), ends[count:]
     if _may_upsample(graph):
         laid_out = absorb(lay_out(absorb(graph)))
         folded = fold_upsampling(laid_out)
         graph = graph if folded is laid_out else folded
-    return graph if limits.fast_adds else snap_gains(graph)
+    return graph, watched
 
 
 def _may_upsample(graph: ir.Graph) -> bool:

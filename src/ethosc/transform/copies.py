@@ -12,6 +12,7 @@ from ethosc import ir
 from ethosc.ir import INT8, INT32, Node
 from ethosc.transform.rewrite import Rules, Uses
 
+activate_late = Rules()
 copy_elementwise = Rules()
 stage_constants = Rules()
 # Less than this is not worth an operation more.
@@ -52,6 +53,25 @@ def copy_before_reshape(node: Node[ir.Reshape], uses: Uses) -> Node | None:
     x = node.inputs[0]
     copies = x.match(ir.Slice) or (uses(x) > 1 and not x.match(ir.Copy))
     return node.op(ir.Copy()(x)) if copies and _is_worth_it(x) else None
+
+
+@activate_late.rule(ir.Conv)
+def activate_after_picking(node: Node[ir.Conv], uses: Uses) -> Node | None:
+    """A convolution that only moves elements can apply the activation that came before it."""
+    (x,), op = node.inputs, node.op
+    activation = ir.past_reshape(x)
+    if not isinstance(activation.op, ir.Clamp | ir.Table) or max(uses(x), uses(activation)) > 1:
+        return None
+    (source,) = activation.inputs
+    if takes_activation(ir.past_reshape(source), uses) or source.dtype is not node.dtype:
+        return None
+    rows, padding = op.weights.reshape(len(op.weights), -1), op.rows.before + op.rows.after
+    picks = rows.min() >= 0 and (rows.sum(1) == 1).all() and not op.bias.any() and op.out.is_unit
+    if not picks or op.zero_point != op.out.zero_point or activation.dtype is not node.dtype:
+        return None
+    if padding or op.columns.before or op.columns.after or node.size > source.size:
+        return None
+    return activation.op(op(ir.reshape(source, *x.shape)))
 
 
 @copy_elementwise.rule(ir.Clamp, ir.Table)

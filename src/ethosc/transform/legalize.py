@@ -9,7 +9,7 @@ from functools import partial
 from ethosc import ir
 from ethosc.target import Limits
 from ethosc.transform.adds import convolve_adds
-from ethosc.transform.copies import copy_elementwise, stage_constants
+from ethosc.transform.copies import activate_late, copy_elementwise, stage_constants
 from ethosc.transform.edges import trim_edges
 from ethosc.transform.forms import is_legal
 from ethosc.transform.repeats import join_repeats
@@ -41,6 +41,7 @@ def legalize(
         "join repeats": partial(join_repeats, limits=limits),
         "select forms": partial(select_forms, limits=limits, choose=choose),
         "move reshapes": move_reshapes,
+        "activate late": activate_late,
         "convolve adds": partial(convolve_adds, limits=limits),
         "push slices": push_slices,
         "trim edges": trim_edges,

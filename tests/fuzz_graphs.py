@@ -1,13 +1,14 @@
 """Compiles random IR graphs in random forms, and runs the bytes. `make fuzz` runs this."""
 
 import argparse
+import gc
 import random
 import sys
 from collections import Counter
 
 import numpy as np
 from random_graphs import draw_graph, graph_of
-from witness import CHIPS, vela_for
+from witness import CHIPS, varied, vela_for
 
 from ethosc import ir, sim
 from ethosc.backend.schedule import Schedule
@@ -26,7 +27,8 @@ def draw_legal(seed, chips=CHIPS):
     """A legal graph that computes what a random one does, its inputs, a Vela and a schedule."""
     choices, vela = random.Random(seed), vela_for(chips[seed % len(chips)])
     graph, feed = draw_graph(seed, vela.target.limits)
-    legal = legalize(prepared(graph), vela.target.limits, lambda _, names: choices.choice(names))
+    limits = vela.target.limits
+    legal = legalize(varied(prepared(graph), limits, choices), limits, lambda _, x: choices.choice(x))
     kept = [feed[i].reshape(x.shape) for i, x in zip(legal.kept, legal.graph.inputs, strict=True)]
     assert_same(legal.graph.verify().evaluate(kept), graph.evaluate(feed))
     return legal.graph, kept, vela, Schedule(optimise=choices.choice([None, "Size"]))
@@ -79,6 +81,7 @@ def main():
     parser.add_argument("--targets", nargs="+", default=CHIPS, help="taken in turn")
     arguments = parser.parse_args()
     counts = Counter()
+    gc.freeze()
     for seed in range(arguments.first, arguments.first + arguments.count):
         case = draw_legal(seed, arguments.targets)
         if error := failure(*case):

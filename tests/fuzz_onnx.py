@@ -11,18 +11,17 @@ import numpy as np
 import onnx
 import torch
 from onnx_models import imported, run_original
-from random_models import draw_case
-from witness import check_each_op, outputs_of
+from random_models import FAMILIES, draw_case
+from witness import check_each_op, outputs_of, quant_for
 
 import ethosc
-from ethosc.ir import INT8, INT16
 from ethosc.lower.registry import is_supported
 from ethosc.messages import quiet, summary
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.stages import build
 from ethosc.pipeline.verify import Mismatch
-from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
+from ethosc.tune import Goal
 
 # None stands for the exporter that is built on torch.export. The others trace TorchScript.
 OPSETS = (11, 13, 17, 20, None)
@@ -65,7 +64,7 @@ def outcome(case, opset, compiles=True):
     if not compiles:
         left = {str(x.origin) for x in source.model.calls if x.inputs and not is_supported(x.op)}
         return "split" if left else "imported", "; ".join(sorted(left))
-    options = Options(resolve(case.target), quant=QuantConfig(INT16 if case.wide else INT8))
+    options = Options(resolve(case.target), Goal(tunes=False), quant=quant_for(case.wide))
     try:
         result = build(source, samples, options, [])
     except Mismatch:
@@ -89,7 +88,8 @@ def main():
     torch.set_num_threads(1)
     counts = Counter()
     for seed in range(arguments.first, arguments.first + arguments.count):
-        case = draw_case(seed)
+        # An ONNX file has no state of its own.
+        case = draw_case(seed, [name for name in FAMILIES if name != "memory"])
         try:
             kind, reason = outcome(case, OPSETS[seed % len(OPSETS)], not arguments.import_only)
         except Exception as error:

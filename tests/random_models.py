@@ -4,6 +4,7 @@ A step is drawn by a function of a random source and the tensors at hand. It ret
 function, and the tensors to call it on. A draw that PyTorch rejects is simply drawn again.
 """
 
+import copy
 import math
 import random
 from dataclasses import dataclass, replace
@@ -261,6 +262,87 @@ def masking(r, x, y):
     )
 
 
+@family
+def spectra(r, x, y):
+    size = r.choice([8, 12, 16, 30])
+    hop, window, centred = (
+        r.choice([size // 4, size // 2]),
+        torch.hann_window(size),
+        r.random() < 0.5,
+    )
+    bands, axis = torch.rand(r.choice([3, 8]), size // 2 + 1), r.randrange(x.ndim)
+    if x.shape[axis] > 64:
+        raise ValueError
+
+    def stft(x):
+        rows = x.flatten(0, -2) if x.ndim > 1 else x
+        return torch.stft(rows, size, hop, window=window, center=centred, return_complex=True)
+
+    return r.choice(
+        [
+            lambda x: stft(x).abs(),
+            lambda x: (bands @ stft(x).abs().square() + 0.1).log(),
+            lambda x: torch.view_as_real(torch.fft.rfft(x, dim=axis)),
+            lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=axis) * 0.5j, size, axis),
+        ]
+    ), x
+
+
+@family
+def lookups(r, x, y):
+    """At positions that the model computes. The greatest of a column is always a valid one."""
+    axis = r.randrange(x.ndim)
+    if x.shape != y.shape or not 1 < x.shape[axis] <= 40:
+        raise ValueError
+    before = (slice(None),) * axis
+
+    def places(b):
+        return b.movedim(axis, 0).reshape(b.shape[axis], -1)[:, :3].argmax(0)
+
+    return (
+        r.choice(
+            [
+                lambda a, b: a.gather(axis, b.argmax(axis, keepdim=True)),
+                lambda a, b: a.index_select(axis, places(b)),
+                lambda a, b: a[(*before, places(b))],
+                lambda a, b: a.index_copy(axis, places(b)[:1], b.narrow(axis, 0, 1)),
+            ]
+        ),
+        x,
+        y,
+    )
+
+
+class Remembering(nn.Module):
+    """Keeps `update(state, x)` in a buffer, and returns `read(old state, new state)`."""
+
+    def __init__(self, first, update, read):
+        super().__init__()
+        self.function, self.read = update, read
+        self.register_buffer("state", first)
+
+    def forward(self, x):
+        new = self.function(self.state, x)
+        result = self.read(self.state, new).clone()
+        self.state.copy_(new)
+        return result
+
+
+@family
+def memory(r, x, y):
+    axis = r.randrange(x.ndim)
+    update = r.choice(
+        [
+            lambda state, x: x,
+            lambda state, x: 0.7 * state + 0.3 * x,
+            lambda state, x: (state + x).tanh(),
+            lambda state, x: torch.cat([state, x], axis).narrow(axis, 1, x.shape[axis]),
+        ]
+    )
+    read = r.choice([lambda old, new: new, lambda old, new: old - new, lambda old, new: old * new])
+    return Remembering(torch.randn(x.shape), update, read), x
+
+
 def assigned(x, axis):
     x = x * 2
     x.narrow(axis, 0, 1).mul_(-1)
@@ -327,7 +409,8 @@ class Case:
     outputs: list
     samples: list
     target: str
-    wide: bool
+    wide: bool | None
+    """None leaves the precision to the compiler."""
 
     @property
     def module(self):
@@ -389,9 +472,10 @@ def draw_case(seed, families=None, length=None):
         offset, gain = r.choice([0, 0, 0.5, -1, 3]), r.choice([1, 1, 0.2, 5])
         samples = [tuple((torch.randn(s) + offset) * gain for s in shapes) for _ in range(2)]
         values, steps, count = list(samples[0]), [], length or r.randint(2, 12)
+        nudged = [x * (1 + 3e-7 * torch.randn_like(x)) for x in values]
         for _ in range(30 * count):
             if len(steps) < count:
-                _add_step(r, families or list(FAMILIES), values, steps)
+                _add_step(r, families or list(FAMILIES), values, nudged, steps)
         if len(steps) == count:
             break
     read = {index for _, sources in steps for index in sources}
@@ -406,17 +490,24 @@ def draw_case(seed, families=None, length=None):
         lambda values: values[last].argmin().int(),
     ]
     outputs += [r.choice(extras)] * (r.random() < 0.35 and not length)
-    return Case(steps, outputs, samples, r.choice(CHIPS), r.random() < 0.25)
+    return Case(steps, outputs, samples, r.choice(CHIPS), r.choice([False, False, True, None]))
 
 
-def _add_step(r, families, values, steps):
+def _add_step(r, families, values, nudged, steps):
+    """`nudged` are the values for inputs that differ in their last bits. A step whose result then
+    changes much is only magnifying rounding noise, and so has no one right answer."""
     x = values[-1] if r.random() < 0.75 else r.choice(values)
     y = r.choice([v for v in values if v.shape == x.shape and v is not x] or [r.choice(values)])
     try:
         step, *arguments = FAMILIES[r.choice(families)](r, x, y)
-        result = (step.eval() if isinstance(step, nn.Module) else step)(*arguments)
+        step = step.eval() if isinstance(step, nn.Module) else step
+        sources = [next(i for i, v in enumerate(values) if v is a) for a in arguments]
+        result = copy.deepcopy(step)(*arguments)
+        other = copy.deepcopy(step)(*(nudged[index] for index in sources))
     except (RuntimeError, ValueError, IndexError, AssertionError, NotImplementedError):
         return
-    if _is_usable(result) and all(result is not value for value in values):
-        steps.append((step, [next(i for i, v in enumerate(values) if v is a) for a in arguments]))
+    is_new = _is_usable(result) and all(result is not value for value in values)
+    if is_new and (other - result).abs().max() < 1e-3 * result.std():
+        steps.append((step, sources))
         values.append(result)
+        nudged.append(other)

@@ -173,6 +173,11 @@ def excited(dtype="int8"):
     net = Net(dtype)
     x = net.conv(net.input(1, 10, 10, 3, name="image"), 3, 8, stride=2, fusedActivationFunction=1)
     mean = net.op("MEAN", x, [1, 2], table="reducer")
-    gate = net.op("LOGISTIC", net.dense(mean, 8, 8), scale=1 / 128 if dtype == "int16" else 1 / 256, zero_point=-128)
+    gate = net.op(
+        "LOGISTIC",
+        net.dense(mean, 8, 8),
+        scale=1 / 128 if dtype == "int16" else 1 / 256,
+        zero_point=-128,
+    )
     x = net.op("MUL", x, gate)
     return net.finish(net.dense(x, 200, 5, name="scores", scale=0.1), x)

@@ -4,6 +4,7 @@ import atexit
 import functools
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from ethosc import ir, sim
 from ethosc.backend.vela import Vela
 from ethosc.data.samples import SampleReader
+from ethosc.graph.layers import Layer
 from ethosc.graph.traits import Trait
 from ethosc.importers import import_model
 from ethosc.ir import INT8, INT16
@@ -24,6 +26,7 @@ from ethosc.pipeline.verify import check as check_bytes
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.transform.legalize import first_form, legalize
+from ethosc.transform.variants import variants
 from ethosc.tune import Trial
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"
@@ -76,9 +79,13 @@ def source_of(module, sample):
     return import_model(exported, None, SampleReader(None, []), [])
 
 
+def quant_for(wide):
+    return QuantConfig({False: INT8, True: INT16, None: None}[wide])
+
+
 def built(module, samples, target=U55, wide=False, **options):
     """The compile, short of writing a file. Its first choice has passed the check on its bytes."""
-    options = Options(resolve(target), **{"quant": QuantConfig(INT16 if wide else INT8), **options})
+    options = Options(resolve(target), **{"quant": quant_for(wide), **options})
     result = build(source_of(module, samples[0]), samples, options, [])
     assert not any(WORKED_AROUND in note for note in result.report.notes), result.report.notes
     return result
@@ -101,18 +108,30 @@ def outputs_of(result, target, samples):
                 np.testing.assert_array_equal(np.ravel(theirs), np.ravel(reference))
         return outputs
 
+    outputs, signature = [None], result.plan.signature
+    own = replace(signature, state=signature.own_state)
     with torch.no_grad():
-        return [result.plan.run(sample, run_region) for sample in samples]
+        for sample in samples:
+            outputs.append(result.plan.run(own.fed_back(sample, outputs[-1]), run_region))
+    return [each[: len(signature.results)] for each in outputs[1:]]
 
 
-def check_other_forms(result, target, seed):
+def varied(graph, limits, choices):
+    """With some of the whole-graph rewrites that the tuner tries."""
+    for variant in variants(limits):
+        graph = variant(graph) if choices.random() < 0.5 else graph
+    return graph
+
+
+def check_other_forms(result, target, seed, tuned=True):
     """The forms that the tuner passed over must be right too, since elsewhere it may pick them."""
     choices = random.Random(seed)
     vela = vela_for(target)
     for region, delegate in zip(result.plan.regions, result.artifact.program.regions, strict=True):
         graph = prepared(region.region.graph)
-        for choose in first_form, lambda _, names: choices.choice(names):
-            legal = legalize(graph, vela.target.limits, choose)
+        others = [(varied(graph, vela.target.limits, choices), lambda _, x: choices.choice(x))]
+        for each, choose in others + [(graph, first_form)] * tuned:
+            legal = legalize(each, vela.target.limits, choose)
             trial = Trial(vela.compile(legal.graph.verify(), profile=True), legal.kept)
             check_bytes(CompiledRegion(region.region, trial), delegate.test_inputs)
 
@@ -149,12 +168,13 @@ def check_each_op(result, target, sample):
             lowering.lower(call)
     stored = {c: lowering.value(c) for c in model.calls if lowering.has(c)}
     feeds = {value.node: call for call, value in lowering.inputs.items()}
-    exact, rounded = dict(zip(model.inputs, sample, strict=True)), {}
+    given = [*sample, *plan.signature.initial_state]
+    exact, rounded = dict(zip(model.inputs, given, strict=True)), {}
     levels = {}
     for call in model.calls:
         chain = structure.source.get(call)
         if call.inputs:
-            exact[call] = call.compute(
+            exact[call] = _as_chosen(call, result.candidate).compute(
                 lambda x, chain=chain: (
                     exact[x] if chain and x is not chain else rounded.get(x, exact[x])
                 )
@@ -180,6 +200,16 @@ def check_each_op(result, target, sample):
             )
         else:
             assert np.mean(actual != wanted) <= 0.05 + 1 / wanted.size, f"{call.origin} {call.op}"
+
+
+def _as_chosen(call, candidate):
+    """A layer with the weights that the quantizer chose. Its bias makes up for earlier errors."""
+    if (weights := candidate.weights.get(call)) is None or weights.remainder:
+        return call
+    layer = Layer(call)
+    assert sqnr(layer.weight, weights.real) > 9
+    constants = (torch.as_tensor(x, dtype=call.dtype) for x in (weights.real, weights.bias))
+    return layer.with_constants(*constants).call
 
 
 def _terms(call, rounded):

@@ -1,6 +1,7 @@
 """The one user of torch's private and experimental APIs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -80,6 +81,15 @@ def without_autocast() -> Iterator[None]:
     """As a decorator, torch's own class would share what it restores between threads."""
     with torch.autocast("cpu", enabled=False):
         yield
+
+
+@functools.cache
+def start_autograd() -> None:
+    """Export registers a stand-in GPU. If autograd first runs after that, it starts a thread for
+    the GPU, and then refuses to run in any process that is forked from this one."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), requires_grad=True)
+        torch.autograd.grad(x * x, x)
 
 
 def fake_mode() -> Any:

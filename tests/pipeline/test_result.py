@@ -49,3 +49,17 @@ def test_a_tflite_needs_no_executorch():
         "sys.exit('executorch.exir' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_process_that_is_forked_after_a_compile_can_compile():
+    script = """
+import os, torch, ethosc
+def run():
+    return ethosc.compile(torch.nn.Linear(4, 4).eval(), list(torch.randn(8, 1, 4))).report
+torch.set_num_threads(1)
+run()
+if not os.fork():
+    os._exit(0 if run().blame else 1)
+raise SystemExit(os.wait()[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

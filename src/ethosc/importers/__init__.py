@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ethosc import torch_private
 from ethosc.data.samples import SampleReader
 from ethosc.errors import InputError
 from ethosc.formats import tflite_schema
@@ -22,6 +23,7 @@ _EXTRAS = {
 
 def import_model(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
     """An importer may peek at `data` for shapes. What the user should know goes in `notes`."""
+    torch_private.start_autograd()
     if isinstance(model, bytes) and model[4:8] == tflite_schema.IDENTIFIER:
         return _importer("tflite").read(model, example_inputs, data, notes)
     if type(model).__name__ == "ModelProto":

@@ -121,5 +121,7 @@ def _lower(
     values = {call: lowering.value(call) for call in calls if lowering.has(call)}
     if not model.is_quantized:
         graph, inner = approximate(graph, [x.node for x in values.values()], lowering.limits)
-        values = {call: replace(values[call], node=x) for call, x in zip(values, inner, strict=True)}
+        values = {
+            call: replace(values[call], node=x) for call, x in zip(values, inner, strict=True)
+        }
     return Region(graph.verify(), inputs, tuple(outputs), lowering.calls, values)

@@ -68,7 +68,9 @@ class Partition(Generic[R]):
     @property
     def fallbacks(self) -> dict[ir.Origin, str]:
         """The first reason for each place in the model. Converting its edges does not count."""
-        calls = [x for x in self.steps if isinstance(x, Call) and x.op not in (QUANTIZE, DEQUANTIZE)]
+        calls = [
+            x for x in self.steps if isinstance(x, Call) and x.op not in (QUANTIZE, DEQUANTIZE)
+        ]
         found: dict[ir.Origin, str] = {}
         for call in filter(self.reasons.__contains__, calls):
             found.setdefault(call.origin, self.reasons[call])

@@ -181,7 +181,10 @@ class IntegerEvaluator:
 
     def _run_in_float(self, candidate: Candidate) -> _Run:
         wanted, model = self._float_logits(candidate.model), candidate.in_float()
-        count, twins = len(model.outputs), dict(zip(candidate.model.calls, model.calls, strict=True))
+        count, twins = (
+            len(model.outputs),
+            dict(zip(candidate.model.calls, model.calls, strict=True)),
+        )
         tapped = Model(model.inputs, (*model.outputs, *map(twins.__getitem__, wanted)))
         outputs, logits = _play(tapped.run, self.signature, self.probes), {}
         for index, (call, values) in enumerate(wanted.items(), count):

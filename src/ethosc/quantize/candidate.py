@@ -66,8 +66,8 @@ class Candidate:
         def rule(old: Call, call: Call) -> Call | None:
             if (weights := self.weights.get(old)) is None or weights.remainder:
                 return None
-            constants = (torch.as_tensor(x, dtype=old.dtype) for x in (weights.real, weights.bias))
-            return Layer(call).with_constants(*constants).call
+            real, bias = (torch.as_tensor(x, dtype=old.dtype) for x in (weights.real, weights.bias))
+            return Layer(call).with_constants(real, bias).call
 
         return self.model.rewrite(rule)
 

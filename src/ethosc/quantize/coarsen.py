@@ -17,7 +17,13 @@ from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.weights import MAX_LEVEL, Weights
 from ethosc.quantize.candidate import Candidate, Cost, Evaluator, Trade, needs_mending
-from ethosc.quantize.rounding import Moments, compensated_weights, measure_inputs, own_layers, with_corrected_bias
+from ethosc.quantize.rounding import (
+    Moments,
+    compensated_weights,
+    measure_inputs,
+    own_layers,
+    with_corrected_bias,
+)
 from ethosc.quantize.samples import CalibrationSet
 from ethosc.quantize.sensitivity import Noise, estimate_noise
 from ethosc.report.accuracy import POOR_DB, figures, quality
@@ -169,9 +175,7 @@ class Coarsener:
         # As in the baseline, or the held-out samples would favour that.
         return with_corrected_bias(Layer(call), weights, self._means[call])
 
-    def _traded(
-        self, baseline: Candidate, levels: Mapping[Call, int], allowed: float
-    ) -> Candidate:
+    def _traded(self, baseline: Candidate, levels: Mapping[Call, int], allowed: float) -> Candidate:
         missing = levels.keys() - self._moments.keys()
         self._moments |= measure_inputs(self.model, self._fitting, missing, covariance=True)
         self._means |= measure_inputs(self.model, self._all, missing, covariance=False)
@@ -186,7 +190,9 @@ class Coarsener:
         """From the noise that the weights add in float. In integers, any change draws every other
         rounding error anew, which on a few samples hides so small a loss."""
         evaluator = self.evaluator
-        before, after = (10 ** (-evaluator.unrounded(x, chosen) / 10) for x in (baseline, candidate))
+        before, after = (
+            10 ** (-evaluator.unrounded(x, chosen) / 10) for x in (baseline, candidate)
+        )
         added = (after - before) / 10 ** (-evaluator.steady(baseline, chosen) / 10)
         return 10 * math.log10(1 + max(float(added.max()), 0))
 

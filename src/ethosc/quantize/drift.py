@@ -70,8 +70,8 @@ def _drifts(
     waiting = Counter(x for node in graph.nodes for x in node.inputs)
     for node in graph.nodes:
         op, operands = node.op, [[values[x][i] for x in node.inputs] for i in range(len(feeds))]
-        if call := layers.get(node):
-            assert isinstance(op, ir.Conv)
+        if node in layers and isinstance(op, ir.Conv):
+            call = layers[node]
             sums, unit = [op.sums(x) for (x,) in operands], op.out.scales
             unit = unit * region.values[call].quant.scale
             errors = np.array([x.mean((0, 1, 2)) for x in sums]) - wanted[call] / unit

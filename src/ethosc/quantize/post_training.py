@@ -13,7 +13,13 @@ from ethosc.quantize.coarsen import Allowance, Coarsener
 from ethosc.quantize.config import AMPLE_DB, DEFAULT_WEIGHT_LOSS_DB, SPARE_LOSS_DB, QuantConfig
 from ethosc.quantize.promote import Promoter
 from ethosc.quantize.ranges import affordable_headroom
-from ethosc.quantize.refinements import LAST_REFINEMENTS, RANGE_REFINEMENTS, WEIGHT_REFINEMENTS, Fit, refine
+from ethosc.quantize.refinements import (
+    LAST_REFINEMENTS,
+    RANGE_REFINEMENTS,
+    WEIGHT_REFINEMENTS,
+    Fit,
+    refine,
+)
 from ethosc.quantize.rounding import nearest_weights
 from ethosc.quantize.samples import CalibrationSet
 from ethosc.quantize.spend import spend
@@ -36,7 +42,10 @@ def quantize(
     sram_limit: float,
 ) -> Quantized:
     """Automatic precision takes no more SRAM than `sram_limit`, or than int8 if that is more."""
-    calibrates, fit = config.calibrates(model), Fit(data.fit, data.probes, config, signature, evaluator)
+    calibrates, fit = (
+        config.calibrates(model),
+        Fit(data.fit, data.probes, config, signature, evaluator),
+    )
     if calibrates:
         candidate = refine(fit.calibrated(model), RANGE_REFINEMENTS, fit)
         assert candidate.statistics

@@ -20,6 +20,8 @@ MIN_GAIN_DB, MIN_EDGE_GAIN_DB = 0.3, 1.0
 NEGLIGIBLE = 0.02
 # Each try at a number of tensors is one run of Vela. Each attempt is a whole tuning.
 TRIES, ATTEMPTS = 4, 3
+# So many of the noisiest tensors are tried in place of the best buys.
+FEW = 12
 
 
 def spend(
@@ -93,7 +95,10 @@ class _Search:
         """`free`, and as few more as mend the outputs, or else as many as `share` pays for."""
         most = self.within(ranked, share)
         if self.lowest(most) < POOR_DB + MARGIN_DB:
-            return most
+            # Many small estimates are less sure than a few large ones.
+            noisiest = sorted(ranked, key=lambda x: (not x.is_state, -x.noise))
+            few = most if len(most) == len(ranked) else self.within(noisiest[:FEW], share)
+            return few if self.gain(self.candidate(few), self.candidate(most)) > 0 else most
         extra = [x for x in most if x not in free]
         # Coarse steps keep this to a few measurements.
         counts = sorted({math.ceil(len(extra) * eighths / 8) for eighths in range(1, 8)})

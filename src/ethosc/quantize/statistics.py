@@ -40,7 +40,9 @@ class Statistics:
             self._functions.setdefault(source, []).append(call)
         self._observe(samples)
 
-    def extended(self, samples: Iterable[Sequence[Tensor]], *, headroom: float | None) -> Statistics:
+    def extended(
+        self, samples: Iterable[Sequence[Tensor]], *, headroom: float | None
+    ) -> Statistics:
         """With more samples. `headroom` is that of `Histogram.choose`."""
         result = copy.copy(self)
         copies = {x: copy.deepcopy(x) for x in self.histograms.values()}

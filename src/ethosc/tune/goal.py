@@ -16,6 +16,8 @@ class Goal:
     smallest: bool = False
     """The least SRAM comes first, rather than the fewest cycles."""
     sram_budget: int | None = None
+    tunes: bool = True
+    """If not, the first form and Vela's own schedule will do. That is for long runs of tests."""
 
     def fits(self, sram: int) -> bool:
         return self.sram_budget is None or sram <= self.sram_budget

@@ -51,7 +51,7 @@ class Tuner:
     ) -> None:
         """An arena size or a strategy that `schedule` states is kept as it is."""
         self.vela, self.goal, self.schedule, self.on_trial = vela, goal, schedule, on_trial
-        self.ranking = FormRanking(vela, FORM_TRIALS)
+        self.ranking = FormRanking(vela, FORM_TRIALS if goal.tunes else 0)
 
     def untuned(self, graph: ir.Graph, *, profile: bool = False) -> Trial:
         """The starting point: the first form of every node, and Vela's own schedule."""
@@ -63,6 +63,8 @@ class Tuner:
 
     def tune(self, graph: ir.Graph) -> Trial:
         """Raises `NoForm` or `VelaError` if no trial compiles."""
+        if not self.goal.tunes:
+            return self.untuned(graph, profile=True)
         weights = sum(n.op.weights.size for n in graph.nodes if isinstance(n.op, ir.Conv))
         count = WORK // (weights + WORK_PER_NODE * len(graph.nodes))
         count = min(max(count, MIN_TRIALS), MAX_TRIALS)

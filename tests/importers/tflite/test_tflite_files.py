@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from fuzz_importers import attempt, originals
+from sample_files import sample
 from tflite_models import pack, unpack
 from tflite_nets import WEIGHT_SCALE, Net, Reference, excited, operators, ports
 from tosa_graphs import U65_512, vela
-from sample_files import sample
 from witness import U55, U85, sqnr
 
 import ethosc
@@ -58,7 +58,9 @@ def test_weights_keep_their_levels():
     net = Net()
     x, levels = net.input(4, 4, scale=1.0, zero_point=0), np.arange(-7, 9).reshape(4, 4) * 5
     weights = net.constant(levels, "int8", WEIGHT_SCALE)
-    content = net.finish(net.op("FULLY_CONNECTED", x, weights, -1, scale=WEIGHT_SCALE, zero_point=0))
+    content = net.finish(
+        net.op("FULLY_CONNECTED", x, weights, -1, scale=WEIGHT_SCALE, zero_point=0)
+    )
     (shown,) = ethosc.simulate(ethosc.compile(content).tflite, [np.eye(4, dtype=np.int8)])
     np.testing.assert_array_equal(shown, levels.T)
 
@@ -99,12 +101,19 @@ def with_resource_variable():
         return net.op("VAR_HANDLE", dtype="resource", options=options)
 
     net.graph = start
-    net.op("ASSIGN_VARIABLE", handle(), net.constant(np.full((1, 12), 40), "int8", 0.05, 3), count=0)
+    net.op(
+        "ASSIGN_VARIABLE", handle(), net.constant(np.full((1, 12), 40), "int8", 0.05, 3), count=0
+    )
     net.graph = main
     net.op("CALL_ONCE", count=0, options={"initSubgraphIndex": 1})
     old = net.op("READ_VARIABLE", variable := handle(), shape=(1, 12))
     window = net.op("CONCATENATION", old, net.input(1, 4), shape=(1, 16), options={"axis": 1})
-    net.op("ASSIGN_VARIABLE", variable, net.op("SLICE", window, [0, 4], [1, 12], shape=(1, 12)), count=0)
+    net.op(
+        "ASSIGN_VARIABLE",
+        variable,
+        net.op("SLICE", window, [0, 4], [1, 12], shape=(1, 12)),
+        count=0,
+    )
     return net.finish(net.dense(window, 16, 6, shape=(1, 6)), infer=False)
 
 
@@ -128,7 +137,9 @@ def with_svdf():
     taps = net.constant(net.random.integers(-9000, 9000, (8, 5)), "int16", 5e-5)
     bias = net.constant(net.random.integers(-(10**7), 10**7, 4), "int32", 5e-5 * 0.1 / 256)
     options = {"rank": 2, "fusedActivationFunction": 1}
-    return net.finish(net.op("SVDF", x, net.weights(8, 6), taps, bias, state, options=options, scale=0.03))
+    return net.finish(
+        net.op("SVDF", x, net.weights(8, 6), taps, bias, state, options=options, scale=0.03)
+    )
 
 
 @pytest.mark.parametrize("target", [U55, U85])

@@ -75,7 +75,9 @@ CASES = {
         for size, stride, padding in [(3, 2, 0), (2, 1, 0), (3, 2, 1)]
     },
     **{
-        f"{name} {option}": one(f"RESIZE_{name}", [12, 16], options={option: True} if option else {})
+        f"{name} {option}": one(
+            f"RESIZE_{name}", [12, 16], options={option: True} if option else {}
+        )
         for name in ("BILINEAR", "NEAREST_NEIGHBOR")
         for option in ("", "alignCorners", "halfPixelCenters")
     },

@@ -67,7 +67,7 @@ def converted(op: Any, specs: Sequence[TensorSpec], values: Sequence[Any]) -> li
 
 def _moved(source: Call, model: Model) -> tuple[list[Call], list[Call]]:
     """The moves of `source`, and the calls that dequantize it or them. None if any other reads."""
-    moves, readers = [source], []
+    moves, readers = [source], list[Call]()
     for call in moves:
         for user in model.users[call]:
             if call in model.results or user.inputs != [call]:

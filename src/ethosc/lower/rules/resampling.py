@@ -60,10 +60,13 @@ class Band:
 def nearest(ctx: Context, x: Value, *args: Any) -> Value:
     """Any size."""
     space, chosen = x.shape[2:], {}
+    # A factor under 1 must leave something of the other axes.
+    least = [n if count < n else 1 for n, count in zip(space, ctx.shape[2:], strict=True)]
     for axis, length in enumerate(space, 2):
         # Resizing works out positions in the type of its input, so float32 is kept if it is exact.
         line = torch.arange(length, dtype=torch.float32 if length <= 2**24 else torch.float64)
-        positions = ctx.op(line.reshape(ir.resized((1,) * x.rank, axis, length)), *args)
+        line = line.reshape(ir.resized((1,) * x.rank, axis, length))
+        positions = ctx.op(line.expand(ir.resized((1, 1, *least), axis, length)), *args)
         chosen[axis] = positions.movedim(axis, -1)[(0,) * (x.rank - 1)].long().numpy()
     # What shrinks the tensor goes first.
     for axis in sorted(chosen, key=lambda axis: (ctx.shape[axis] / x.shape[axis], -axis)):

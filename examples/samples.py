@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.datasets import load_sample_images
 
 
-def crops(height: int, width: int, count: int = 32) -> np.ndarray:
+def crops(height: int, width: int, count: int = 96) -> np.ndarray:
     """As (count, 3, height, width), with values from 0 to 1."""
     photographs, random = load_sample_images().images, np.random.default_rng(0)
     chosen = []

@@ -283,7 +283,7 @@ def spectra(r, x, y):
             lambda x: stft(x).abs(),
             lambda x: (bands @ stft(x).abs().square() + 0.1).log(),
             lambda x: torch.view_as_real(torch.fft.rfft(x, dim=axis)),
-            lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=axis) * 0.5j, size, axis),
+            lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=axis) * (0.5 + 0.3j), size, axis),
         ]
     ), x
 

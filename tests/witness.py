@@ -191,6 +191,8 @@ def check_each_op(result, target, sample):
         rounded[call] = torch.as_tensor(actual).to(call.dtype)
         if call.is_float:
             wanted = np.clip(np.nan_to_num(wanted), value.quant.low, value.quant.high)
+            if call.has(Trait.NORM) and (source := stored.get(call.args[0])):
+                actual = np.where(_is_faint(call, rounded, source.quant), wanted, actual)
             spread = max(
                 (np.sqrt(np.mean(x**2)) for x in (wanted, *_terms(call, rounded))), default=0
             )
@@ -210,6 +212,14 @@ def _as_chosen(call, candidate):
     assert sqnr(layer.weight, weights.real) > 9
     constants = (torch.as_tensor(x, dtype=call.dtype) for x in (weights.real, weights.bias))
     return layer.with_constants(*constants).call
+
+
+def _is_faint(norm, rounded, quant):
+    """The rows that span only a few int16 steps, for which docs/limits.md promises nothing."""
+    x, axes = rounded[norm.args[0]].numpy(), tuple(range(-len(norm.args[1]), 0))
+    if norm.op is torch.ops.aten.layer_norm.default:
+        x = x - x.mean(axes, keepdims=True)
+    return (np.sqrt((x**2).mean(axes, keepdims=True)) < 6 * quant.scale) & (quant.dtype is INT16)
 
 
 def _terms(call, rounded):

@@ -35,6 +35,17 @@ def test_the_drop_in_script_gives_one_delegate_and_the_right_mean_and_logs_it():
     assert mean.item() == pytest.approx(x.mean().item(), abs=0.005)
 
 
+def test_the_spotter_hears_unseen_words_in_a_stream_of_raw_audio(tmp_path):
+    assert runpy.run_path("examples/keyword_spotter.py")["main"](tmp_path) >= 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_the_decoder_finishes_each_line_from_its_cache(capsys):
+    script = runpy.run_path("examples/decoder.py")
+    assert script["main"]() == script["LINES"]
+    assert "in 1 delegate" in capsys.readouterr().out
+
+
 def test_digits_are_within_one_point_of_float_after_ptq_and_after_qat(capsys):
     runpy.run_path("examples/digits.py", run_name="__main__")
     rows = re.findall(r"^(\w+) +([\d.]+)%$", capsys.readouterr().out, re.MULTILINE)

@@ -1,4 +1,4 @@
-# Each target first sets up $(VENV). Only Python 3.11 or later and make are needed.
+# Each target first sets up $(VENV). Only Python 3.11 to 3.13 and make are needed.
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
@@ -28,7 +28,9 @@ lint: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python tests/fuzz_models.py
+	$(BIN)/python tests/fuzz_onnx.py
 	$(BIN)/python tests/fuzz_graphs.py
+	$(BIN)/python tests/fuzz_importers.py
 	$(BIN)/python tests/fuzz_readers.py --count 100000
 
 benchmark: $(VENV)/.benchmark
@@ -38,7 +40,7 @@ build/%.npy: examples/samples.py | $(VENV)/.dev
 	$(BIN)/python examples/samples.py $(@D)
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ethosc needs Python 3.11 or later. Name one with PYTHON=.")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("ethosc needs Python 3.11 to 3.13. Name one with PYTHON=.")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 

@@ -28,7 +28,9 @@ def draw_legal(seed, chips=CHIPS):
     choices, vela = random.Random(seed), vela_for(chips[seed % len(chips)])
     graph, feed = draw_graph(seed, vela.target.limits)
     limits = vela.target.limits
-    legal = legalize(varied(prepared(graph), limits, choices), limits, lambda _, x: choices.choice(x))
+    legal = legalize(
+        varied(prepared(graph), limits, choices), limits, lambda _, x: choices.choice(x)
+    )
     kept = [feed[i].reshape(x.shape) for i, x in zip(legal.kept, legal.graph.inputs, strict=True)]
     assert_same(legal.graph.verify().evaluate(kept), graph.evaluate(feed))
     return legal.graph, kept, vela, Schedule(optimise=choices.choice([None, "Size"]))

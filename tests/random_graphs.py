@@ -5,6 +5,7 @@ A graph takes a hundredth of a model's time, and puts together ops that models s
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -176,9 +177,13 @@ def convolution(d, x):
     weights = d.levels((outputs, *(s.kernel for s in spans), x.shape[3] // groups), INT8)
     fixed = *spans, weights, d.levels(outputs, INT16).astype(int), groups, d.zero_point(x.dtype)
     bits = ir.conv_multiplier_bits(x.dtype)
-    return d.scaled(
-        lambda out: ir.Conv(*fixed, out)(x), x.dtype, channels=outputs, bits=bits, plain=True
-    )
+    twice = d.r.random() < 0.3
+
+    def make(out):
+        out = replace(out, double_round=twice and x.dtype is out.dtype is INT8)
+        return ir.Conv(*fixed, out)(x)
+
+    return d.scaled(make, x.dtype, channels=outputs, bits=bits, plain=True)
 
 
 @step(1)

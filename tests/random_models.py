@@ -270,7 +270,7 @@ def spectra(r, x, y):
         torch.hann_window(size),
         r.random() < 0.5,
     )
-    bands, axis = torch.rand(r.choice([3, 8]), size // 2 + 1), r.randrange(x.ndim)
+    bands, axis = torch.randint(1, 100, (r.choice([3, 8]), size // 2 + 1)) / 99, r.randrange(x.ndim)
     if x.shape[axis] > 64:
         raise ValueError
 

@@ -23,12 +23,12 @@ from ethosc.graph.qparams import QParams
 from ethosc.graph.signature import Signature
 from ethosc.importers import Source, import_model
 from ethosc.ir import INT16, DType
-from ethosc.lower.program import Partition
 from ethosc.pipeline.evaluator import as_array
 from ethosc.pipeline.feeding import samples_for
 from ethosc.pipeline.findings import blamed
 from ethosc.pipeline.options import Options, Progress
 from ethosc.pipeline.result import Result
+from ethosc.program import Partition
 from ethosc.quantize.candidate import Candidate
 from ethosc.quantize.outputs import meter_for
 from ethosc.quantize.samples import MAX_FIT, Samples

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from ethosc import metrics
 from ethosc.cli.validate import require_thresholds
 from ethosc.errors import CompileError, InputError
-from ethosc.report import Validation, data
+from ethosc.report import Validation
 
 
 def test_validate_measures_and_gates(ethosc):
@@ -30,13 +31,13 @@ def test_validate_measures_and_gates(ethosc):
     ],
 )
 def test_thresholds_cover_parts_and_must_apply(thresholds, kind, message):
-    error = data.OutputError("y", 45.0, 1.0, 0.1, 0.0, None, (data.PartError("scores", 9.5),))
+    error = metrics.OutputError("y", 45.0, 1.0, 0.1, 0.0, None, (metrics.PartError("scores", 9.5),))
     with pytest.raises(kind, match=message):
         require_thresholds(Validation("the simulator", 1, (error,), (), ()), *thresholds)
 
 
 def test_low_agreement_fails():
-    error = data.OutputError("y", None, None, 1.0, None, 0.8)
+    error = metrics.OutputError("y", None, None, 1.0, None, 0.8)
     with pytest.raises(CompileError, match="below --min-agreement"):
         require_thresholds(Validation("the simulator", 5, (error,), (), ()), None, 0.9)
 

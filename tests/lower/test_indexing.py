@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from witness import U55, U85, built, check, check_other_forms, outputs_of
+from witness import U55, U85, built, check, check_other_forms, outputs_of, sqnr
 
+import ethosc
 from ethosc import ir
 
 TABLE = torch.randn(6, 10, generator=torch.Generator().manual_seed(0))
@@ -100,3 +101,10 @@ def test_integers_that_only_the_cpu_reads_make_no_delegate_of_their_own():
     samples = [(torch.randint(5, (4,), dtype=torch.int32),) for _ in range(4)]
     result = built(lambda ids: F.embedding(ids + 1, TABLE).tanh(), samples)
     assert result.report.delegates == 1
+
+
+def test_a_token_beyond_the_table_reads_its_end_and_no_other_memory():
+    table = torch.nn.Embedding(10, 16).requires_grad_(False)
+    result = ethosc.compile(table, [torch.randint(10, (4,)) for _ in range(8)], U85)
+    (rows,) = ethosc.simulate(result.pte, [torch.tensor([-1, 10, 5000, 3]).numpy()])
+    assert sqnr(table.weight[[9, 9, 9, 3]], rows) > 30

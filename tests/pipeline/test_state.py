@@ -8,7 +8,7 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from witness import sqnr
+from witness import Fn, sqnr
 
 import ethosc
 from ethosc.runtime import LoadedModel, read_program
@@ -110,7 +110,7 @@ def test_the_drop_in_classes_keep_state(name):
 
 
 def slow_mean(self, x):
-    self.mean.mul_(0.995).add_(x + 1, alpha=0.005)
+    self.mean.mul_(0.998).add_(x / 4 + 1, alpha=0.002)
     return self.layer(self.mean)
 
 
@@ -168,3 +168,11 @@ def test_a_write_that_export_would_drop_is_refused(step):
     model = Stateful(step, whole=(whole := torch.zeros(2, 8)), row=whole[1])
     with pytest.raises(ethosc.Error, match=r"register_buffer|share their memory"):
         ethosc.compile(model, CALIBRATION)
+
+
+def test_the_stages_of_a_delay_line_that_the_caller_holds_share_one_scale():
+    model = Fn(lambda x, a, b: (a + b, x.tanh(), a))
+    steps = [(x, a.tanh(), 3 * b) for x, a, b in torch.randn(16, 3, 1, 8)]
+    loaded = LoadedModel(ethosc.compile(model, steps, io="int8", state={1: 1, 2: 2}).pte)
+    ports = (x.port for x in (*loaded.inputs[1:], *loaded.outputs[1:]))
+    assert len({(port.scale, port.zero_point) for port in ports}) == 1

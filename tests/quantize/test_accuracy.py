@@ -191,3 +191,16 @@ def test_a_channel_that_wakes_late_keeps_its_range_under_relu6():
     early[:, :, 1:] /= 50
     result = ethosc.compile(model, [*early, *late[1:]], precision={"0": "int8"})
     assert sqnr(model(late[0]), ethosc.simulate(result.pte, [late[0].numpy()])[0]) > 30
+
+
+def test_the_error_of_a_flat_background_is_taken_up_by_the_next_bias():
+    """Every background pixel rounds the same way, and the mean over them keeps that error."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 16, 1), nn.Tanh(), nn.Conv2d(16, 32, 16))
+    images = (
+        0.3 + 4 * torch.randn(48, 1, 1, 16, 16) * (torch.rand(48, 1, 1, 16, 16) < 0.05)
+    ).unbind()
+    result = ethosc.compile(model.requires_grad_(False), images[:32], precision="int8", io="int16")
+    loaded = ethosc.runtime.LoadedModel(result.tflite)
+    errors = torch.stack([torch.tensor(loaded.run([x.numpy()])[0]) - model(x) for x in images[32:]])
+    assert errors.mean(0).square().mean().sqrt() < errors.std(0).mean()

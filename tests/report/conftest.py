@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from ethosc import metrics
 from ethosc.report import Report, data
 
 
@@ -42,7 +43,7 @@ def make_report():
             outputs=(),
             samples=16,
             reference="the float model, on calibration samples",
-            errors=(data.OutputError("output0", 35.0, 0.9998, 0.02, 0.0, None),),
+            errors=(metrics.OutputError("output0", 35.0, 0.9998, 0.02, 0.0, None),),
             blame=tuple(data.Blame(x.place, 1 / len(layers), "try int16") for x in layers),
             layers=layers,
             timeline=tuple(data.Moment(x.place, x.cycles, x.sram_bytes) for x in layers),
@@ -67,7 +68,9 @@ def named_everywhere(make_report):
             [data.LayerCost(place, 900, 0, 5000, 70, True), *_layers(3)],
             fully_delegated=False,
             fallbacks=(data.Fallback(place, name),),
-            errors=(data.OutputError(name, 5.0, 0.8, 2.0, 0.1, 0.5, (data.PartError(name, 1.0),)),),
+            errors=(
+                metrics.OutputError(name, 5.0, 0.8, 2.0, 0.1, 0.5, (metrics.PartError(name, 1.0),)),
+            ),
             warnings=(name,),
             notes=(name,),
             advice=(name,),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ethosc import metrics
 from ethosc.report import breakdown, data, timeline
 from ethosc.report.verdict import verdicts
 
@@ -23,8 +24,8 @@ def leaves(rows):
         ({"sram_limit_bytes": 100}, "Yes No Yes"),
         ({"samples": 0}, "Yes Yes Unknown"),
         ({"errors": ()}, "Yes Yes Unknown"),
-        ({"errors": (data.OutputError("y", 8.0, 0.9, 1.0, 0.0, None),)}, "Yes Yes No"),
-        ({"errors": (data.OutputError("y", None, None, 1.0, None, 0.99),)}, "Yes Yes Yes"),
+        ({"errors": (metrics.OutputError("y", 8.0, 0.9, 1.0, 0.0, None),)}, "Yes Yes No"),
+        ({"errors": (metrics.OutputError("y", None, None, 1.0, None, 0.99),)}, "Yes Yes Yes"),
         ({"fully_delegated": False, "fallbacks": (FALLBACK,)}, "Partly Unknown Yes"),
         ({"fully_delegated": False, "fallbacks": (FALLBACK,), "delegates": 0}, "No Unknown Yes"),
     ],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ethosc import metrics
 from ethosc.report import Validation, data, wording
 
 SORT = data.Place("sort", "head.rank", "model.py:41")
@@ -50,11 +51,14 @@ def test_scratch_outside_the_sram_is_told(make_report):
 @pytest.mark.parametrize(
     ("error", "blamed"),
     [
-        (data.OutputError("y", 12.0, 0.9, 1.0, 0.0, None), True),
-        (data.OutputError("y", 45.0, 1.0, 1.0, 0.0, None, (data.PartError("rows", 3.0),)), True),
-        (data.OutputError("y", None, None, 1.0, None, 0.6), True),
-        (data.OutputError("y", None, None, 0.0, None, 1.0), False),
-        (data.OutputError("y", 45.0, 1.0, 0.1, 0.0, 0.75), False),
+        (metrics.OutputError("y", 12.0, 0.9, 1.0, 0.0, None), True),
+        (
+            metrics.OutputError("y", 45.0, 1.0, 1.0, 0.0, None, (metrics.PartError("rows", 3.0),)),
+            True,
+        ),
+        (metrics.OutputError("y", None, None, 1.0, None, 0.6), True),
+        (metrics.OutputError("y", None, None, 0.0, None, 1.0), False),
+        (metrics.OutputError("y", 45.0, 1.0, 0.1, 0.0, 0.75), False),
     ],
 )
 def test_blame_is_shown_only_when_accuracy_is_poor(make_report, error, blamed):
@@ -78,8 +82,8 @@ def test_names_cannot_act_on_the_terminal(named_everywhere):
 
 
 def test_a_validation_has_every_figure_that_applies():
-    parts = (data.PartError("scores", 9.5),)
-    errors = (data.OutputError("logits", 31.25, 0.99961, 0.125, 0.002, 0.98, parts, 0.91, 0.92),)
+    parts = (metrics.PartError("scores", 9.5),)
+    errors = (metrics.OutputError("logits", 31.25, 0.99961, 0.125, 0.002, 0.98, parts, 0.91, 0.92),)
     blame = (data.Blame(SORT, 0.4, "try --int16 head"),)
     lines = str(Validation("the simulator", 50, errors, blame, ("Skipped a.txt",))).split("\n")
     assert lines[0] == "Ran 50 samples on the simulator"
@@ -94,7 +98,7 @@ def test_a_validation_has_every_figure_that_applies():
 
 
 def test_columns_that_apply_to_no_output_are_left_out():
-    mask = data.OutputError("mask", None, None, 1.0, None, 0.97)
+    mask = metrics.OutputError("mask", None, None, 1.0, None, 0.97)
     assert wording.error_table([mask])[0] == ["output", "largest error", "agreement"]
 
 

@@ -203,6 +203,18 @@ def chain_in_written_shape():
     return Case([ir.Minimum()(table(part(times_one(x, 0.9))), part(y))], U85, BAD_ACCESS)
 
 
+def test_a_chain_keeps_the_written_shape_through_a_table():
+    def part(x, gain):
+        table = ir.Table(np.arange(513, dtype=np.int16) * gain)
+        return table(ir.reshape(ir.narrow(x, 3, 1, 1), 1, 1, 1, 192))
+
+    x = ir.reshape(ir.Copy()(tensor(1, 1, 1, 384, dtype=INT16)), 1, 12, 16, 2)
+    add = ir.Add((1, 1), (0, 0), Requant.unit(INT16))
+    total = add(part(x, 20), part(tensor(1, 12, 16, 2, dtype=INT16), -31))
+    joined = ir.concat([ir.reshape(total, 1, 12, 16, 1), tensor(1, 12, 16, 1, dtype=INT16)], 3)
+    Case([joined], U85).run(work_around)
+
+
 @case
 def break_chain():
     first, second = (ir.Table(np.arange(513, dtype=np.int16) * gain) for gain in (50, -31))

@@ -34,7 +34,7 @@ _BRICKED, _NOT_IN_MEMORY = 0x40, 0x8000
 _ORDERS = {0: (0, 1, 2), 1: (1, 0, 2), 2: (0, 2, 1), 3: (1, 2, 0), 6: (2, 0, 1), 7: (2, 1, 0)}
 
 
-class Kernel(NamedTuple):
+class KernelStart(NamedTuple):
     offset: int
     scattered_writes: int
 
@@ -75,7 +75,7 @@ def added_cycles(commands: bytes, tables: DebugTables, target: Target) -> list[i
     return [added(row) for row in table_rows(tables, "perf")]
 
 
-def kernels(commands: bytes) -> Iterator[Kernel]:
+def kernels(commands: bytes) -> Iterator[KernelStart]:
     """Those that write to memory. A U85 runs a chain as one with its last kernel."""
     hardware, stream = open_stream(commands)
     is_u85, output = hardware.family == "u85", Counter[str]()
@@ -84,7 +84,7 @@ def kernels(commands: bytes) -> Iterator[Kernel]:
             output[name] = value
         elif code in _KERNELS and not (is_u85 and output["OFM_PRECISION"] & _NOT_IN_MEMORY):
             order = _ORDERS[output["OFM_PRECISION"] >> 11 & 7 if is_u85 else 0]
-            yield Kernel(offset, _scattered_writes(output, order))
+            yield KernelStart(offset, _scattered_writes(output, order))
 
 
 def _scattered_writes(output: Counter[str], order: tuple[int, int, int]) -> int:

@@ -95,7 +95,7 @@ def _reverse(w: Writer, node: Node[ir.Reverse], x: TosaTensor) -> TosaTensor:
     return w.op("REVERSE", [x], node.shape, node.dtype, node.op.axis)
 
 
-@emits(ir.Repeat, ir.Interpolate, ir.Sample)
+@emits(ir.Repeat, ir.Interpolate, ir.ResizeAny)
 def _resize(w: Writer, node: Node[ir.Resize], x: TosaTensor) -> TosaTensor:
     rows, columns = node.op.samplings(x.shape)
     scale = [rows.unit, rows.step, columns.unit, columns.step]

@@ -89,7 +89,7 @@ class Writer:
             self.number(zero_point, x.dtype),
             self.number(out.zero_point, out.dtype),
         ]
-        mode = ts.RoundingMode.SINGLE_ROUND
+        mode = ts.RoundingMode.DOUBLE_ROUND if out.double_round else ts.RoundingMode.SINGLE_ROUND
         attributes = not narrow, mode, out.per_channel, False, False
         return self.op("RESCALE", inputs, x.shape, out.dtype, *attributes)
 

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import pickle
-import subprocess
-import sys
-import tempfile
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,12 +15,12 @@ from ethosc.backend.cost import added_cycles
 from ethosc.backend.profile import Profile
 from ethosc.backend.races import races_in_batch
 from ethosc.backend.schedule import Schedule
+from ethosc.child import Child, ChildEnded
 from ethosc.errors import Error, VelaError
 from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload, Slot
 from ethosc.target import Target
 
 TIME_LIMIT_SECONDS = 600.0
-_STDERR_BYTES = 4000
 
 
 class VelaUnavailable(Error):
@@ -56,15 +49,14 @@ class Vela:
     def __init__(self, target: Target, time_limit: float = TIME_LIMIT_SECONDS) -> None:
         self.target = target
         self.time_limit = time_limit
-        self._child: subprocess.Popen[bytes] | None = None
-        self._stderr: IO[bytes] | None = None
+        self._child = Child(Path(__file__).with_name("worker.py"))
 
     def __enter__(self) -> Self:
         self._start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self._child.stop()
 
     def compile(
         self,
@@ -105,59 +97,28 @@ class Vela:
         ]
         return self._call("The TOSA reference model", compiled.tosa, feed)["outputs"]
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        if self._child is None:
-            # -P: this package's own modules must not shadow the standard library's.
-            command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-            try:
-                # A pipe that nothing reads would fill up, and stop the child.
-                self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  (closed in _stop)
-                self._child = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr
-                )
-            except OSError as error:
-                self._stop()
-                raise VelaUnavailable(f"Vela cannot start: {error}") from None
-        return self._child
-
-    def _stop(self) -> str:
-        """Returns the end of what the child wrote to its standard error."""
-        child, stderr, self._child, self._stderr = self._child, self._stderr, None, None
-        if child:
-            with contextlib.suppress(BrokenPipeError), child:
-                child.kill()
-        if stderr is None:
-            return ""
-        with stderr:
-            stderr.seek(max(stderr.seek(0, os.SEEK_END) - _STDERR_BYTES, 0))
-            return stderr.read().decode(errors="replace").strip()
+    def _start(self) -> None:
+        try:
+            self._child.start()
+        except OSError as error:
+            self._child.stop()
+            raise VelaUnavailable(f"Vela cannot start: {error}") from None
 
     def _call(self, service: str, *request: object) -> dict[str, Any]:
-        child = self._start()
-        assert child.stdin and child.stdout
-        watchdog = threading.Timer(self.time_limit, child.kill)
-        watchdog.start()
-        is_loaded = False
+        self._start()
+        late = f"did not finish in {self.time_limit:g} seconds"
         try:
             # The child answers once it has loaded the service, before it is given the graph.
-            for message in service, request:
-                pickle.dump(message, child.stdin)
-                child.stdin.flush()
-                reply = pickle.load(child.stdout)
-                is_loaded = True
-        except (EOFError, OSError, pickle.UnpicklingError):
-            status = child.wait()
-            stderr = self._stop()
-            timed_out = watchdog.finished.wait(0.05)
-            late = f"did not finish in {self.time_limit:g} seconds"
-            if not is_loaded:
-                reason = f"loading it {late}" if timed_out else f"it ended with status {status}"
-                text = f"{service} cannot start: {reason}\n{stderr}"
-                raise VelaUnavailable(text.strip()) from None
-            reason = late if timed_out else f"crashed, with status {status}"
+            self._child.ask(service, self.time_limit)
+        except ChildEnded as end:
+            reason = f"loading it {late}" if end.timed_out else f"it ended with status {end.status}"
+            text = f"{service} cannot start: {reason}\n{end.stderr}"
+            raise VelaUnavailable(text.strip()) from None
+        try:
+            reply = self._child.ask(request, self.time_limit)
+        except ChildEnded as end:
+            reason = late if end.timed_out else f"crashed, with status {end.status}"
             raise VelaError(f"{service} {reason}") from None
-        finally:
-            watchdog.cancel()
         if isinstance(reply, str):
             raise VelaError(f"{service} refused it: {' '.join(reply.split())}")
         return reply

@@ -47,7 +47,7 @@ class Precision(StrEnum):
     INT16 = "int16"
 
 
-class Layout(StrEnum):
+class LayoutFlag(StrEnum):
     MODEL = "model"
     NCHW = "nchw"
     NHWC = "nhwc"
@@ -128,8 +128,12 @@ def compile(
         bool, _option(_ACCURACY, "Skip the bit-exact check of what Vela made.", "--no-verify")
     ] = False,
     io: Annotated[Io, _option(_IO, "What a .pte takes and returns.")] = Io.FLOAT,
-    input_layout: Annotated[Layout, _option(_IO, "nhwc takes interleaved images.")] = Layout.MODEL,
-    output_layout: Annotated[Layout, _option(_IO, "nhwc returns interleaved maps.")] = Layout.MODEL,
+    input_layout: Annotated[
+        LayoutFlag, _option(_IO, "nhwc takes interleaved images.")
+    ] = LayoutFlag.MODEL,
+    output_layout: Annotated[
+        LayoutFlag, _option(_IO, "nhwc returns interleaved maps.")
+    ] = LayoutFlag.MODEL,
     pixels: Annotated[
         bool, _option(_IO, "Take 8-bit pixels; fold in --mean and --std.", "--pixels")
     ] = False,

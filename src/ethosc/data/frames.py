@@ -9,7 +9,7 @@ from ethosc.ir import Shape
 
 
 @dataclass(frozen=True)
-class Layout:
+class Framing:
     shape: Shape
     length: int
     channels: int
@@ -26,14 +26,14 @@ def row_shape(spec: TensorSpec, batched: bool) -> Shape:
     return spec.shape[1:] if batched else spec.shape
 
 
-def layout(row: Shape, channels: int) -> Layout | None:
+def layout(row: Shape, channels: int) -> Framing | None:
     """None unless just one axis can be time, and any other is the channels."""
     sizes = [size for size in row if size > 1]
     if channels == 1 and len(sizes) <= 1:
-        return Layout(row, max(sizes, default=1), 1)
+        return Framing(row, max(sizes, default=1), 1)
     if sizes == [channels]:
-        return Layout(row, 1, channels)
+        return Framing(row, 1, channels)
     if len(sizes) == 2 and sizes.count(channels) == 1:
         first = sizes[0] == channels
-        return Layout(row, sizes[first], channels, first)
+        return Framing(row, sizes[first], channels, first)
     return None

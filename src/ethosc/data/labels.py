@@ -79,7 +79,7 @@ def open_labels(labels: Any, notes: list[str]) -> Labels | None:
 
 
 def _files(table: text_tables.TextTable) -> dict[_Name, int]:
-    def names_files(column: text_tables.Column) -> bool:
+    def names_files(column: text_tables.TextColumn) -> bool:
         headed = any(x.startswith(("file", "fname", "path")) for x in column.headings)
         return headed or column.cells[0].lower().endswith(SUFFIXES)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ethosc.data import frames, numerals
-from ethosc.data.text_tables import Column, TextTable
+from ethosc.data.text_tables import TextColumn, TextTable
 from ethosc.errors import InputError
 from ethosc.graph.signature import TensorSpec
 from ethosc.messages import note
@@ -21,21 +21,21 @@ _POSITION = re.compile(
 )
 
 
-def is_label(column: Column) -> bool:
+def is_label(column: TextColumn) -> bool:
     """Not y, which is more often an axis of a sensor."""
     return any(map(_LABEL.fullmatch, column.headings))
 
 
-def is_position(column: Column) -> bool:
+def is_position(column: TextColumn) -> bool:
     return any(map(_POSITION.fullmatch, column.headings))
 
 
-def numbers_of(table: TextTable, columns: Sequence[Column]) -> np.ndarray:
+def numbers_of(table: TextTable, columns: Sequence[TextColumn]) -> np.ndarray:
     named = [(column.name, column.cells) for column in columns]
     return numerals.to_array(named, table.lines, table.where, table.separator)
 
 
-def readings(table: TextTable) -> list[Column]:
+def readings(table: TextTable) -> list[TextColumn]:
     """The columns of numbers, but for labels, and for times and row numbers."""
     numeric = [x for x in table.columns if x.is_numeric and not is_label(x)]
     return [x for x in numeric if not is_position(x)] or numeric
@@ -77,12 +77,12 @@ def samples(
 
 def _shares(
     table: TextTable, specs: Sequence[TensorSpec]
-) -> list[tuple[TensorSpec, list[list[Column]]]]:
+) -> list[tuple[TensorSpec, list[list[TextColumn]]]]:
     """For each input, the sets of columns that could be its own, the likeliest first."""
     numeric = [x for x in table.columns if x.is_numeric and not is_label(x)]
     if len(specs) == 1:
         return [(specs[0], [readings(table), numeric])]
-    shares: dict[str, list[Column]] = {spec.name.lower(): [] for spec in specs}
+    shares: dict[str, list[TextColumn]] = {spec.name.lower(): [] for spec in specs}
     for column in numeric:
         heading = column.name.lower()
         names = (x for x in shares if re.fullmatch(rf"{re.escape(x)}([\W_\d].*)?", heading))
@@ -97,13 +97,13 @@ def _shares(
 
 
 def _fit(
-    table: TextTable, choices: Sequence[list[Column]], spec: TensorSpec, batched: bool
-) -> tuple[list[Column], frames.Layout]:
+    table: TextTable, choices: Sequence[list[TextColumn]], spec: TensorSpec, batched: bool
+) -> tuple[list[TextColumn], frames.Framing]:
     row = frames.row_shape(spec, batched)
     # A whole sample in each row is the plainer reading, so it is tried for every choice first.
     for columns in choices:
         if len(columns) == math.prod(row):
-            return columns, frames.Layout(row, 1, len(columns))
+            return columns, frames.Framing(row, 1, len(columns))
     for columns in choices:
         if layout := frames.layout(row, len(columns)):
             return columns, layout

@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
-
 from ethosc.data import numerals
 from ethosc.errors import InputError
 from ethosc.formats.checks import GIB, check_file, parsing
+from ethosc.text import decoded
 
 MAX_BYTES = GIB // 8
 # The layout is judged on so many rows.
 _SAMPLE = 200
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean)\b", re.IGNORECASE)
 
 
@@ -26,7 +24,7 @@ class NoNumbers(InputError):
     """The text may be a table, but of words."""
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     cells: list[str]
     """Up to the last that is not empty."""
@@ -36,7 +34,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Column:
+class TextColumn:
     name: str
     """Its heading, or else its number."""
     headings: tuple[str, ...]
@@ -48,7 +46,7 @@ class Column:
 @dataclass(frozen=True)
 class TextTable:
     where: str
-    columns: list[Column]
+    columns: list[TextColumn]
     lines: list[int]
     """Of each row, in the file."""
     skipped: list[int]
@@ -60,10 +58,10 @@ def read(path: Path) -> TextTable:
     if check_file(path, MAX_BYTES).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
     with parsing(path):
-        decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
-    if decoded is None:
+        text = decoded(path.read_bytes())
+    if text is None:
         raise InputError(f"{path} is not text that can be decoded. Save it as CSV in UTF-8.")
-    return parse(str(decoded), str(path))
+    return parse(text, str(path))
 
 
 def parse(text: str, where: str) -> TextTable:
@@ -81,17 +79,17 @@ def parse(text: str, where: str) -> TextTable:
     width = max(lengths, key=lambda length: (lengths[length], length))
     numeric = _numeric_columns(sample, width)
 
-    def numbers_in(row: Row) -> int:
+    def numbers_in(row: TextRow) -> int:
         return sum(numerals.is_number(row.at(index)) for index in numeric)
 
-    def is_data(row: Row) -> bool:
+    def is_data(row: TextRow) -> bool:
         return 2 * numbers_in(row) >= len(numeric) and len(row.cells) > numeric[-1]
 
     if not numeric or (start := next((i for i, x in enumerate(rows) if is_data(x)), None)) is None:
         raise NoNumbers(f"{where} has no column of numbers")
     start += _numbers_the_columns(rows[start : start + 2])
     # NumPy writes its header as a comment.
-    remarks = [Row(x.line, [x.cells[0].lstrip("# "), *x.cells[1:]]) for x in comments]
+    remarks = [TextRow(x.line, [x.cells[0].lstrip("# "), *x.cells[1:]]) for x in comments]
     above = rows[:start] or [x for x in remarks if x.line < rows[0].line]
     headings = [x for x in above if all(x.at(index) for index in numeric[1:] or numeric)]
     width = max([width, *(len(x.cells) for x in headings)])
@@ -113,7 +111,7 @@ def parse(text: str, where: str) -> TextTable:
             title = names[-1 if len(numeric) == 1 else 0] if names else f"column {index + 1}"
             # A column that alone has no heading counts the rows.
             lowered = tuple(map(str.lower, names)) or ("index",) * bool(headings)
-            columns.append(Column(title, lowered, cells, index in numeric))
+            columns.append(TextColumn(title, lowered, cells, index in numeric))
     used = {row.line for row in (*headings, *body)}
     skipped = [row.line for row in rows if row.line not in used]
     return TextTable(where, columns, [row.line for row in body], skipped, separator)
@@ -135,7 +133,7 @@ def _separator(text: str) -> str:
     return max(usual, key=share_of_numbers, default=",")
 
 
-def _rows(text: str, separator: str, where: str) -> list[Row]:
+def _rows(text: str, separator: str, where: str) -> list[TextRow]:
     """Those that are not empty."""
     source = io.StringIO(text.removeprefix("\ufeff").removesuffix("\x1a"), newline=None)
     lines = map(str.strip, source) if separator == " " else source
@@ -148,13 +146,13 @@ def _rows(text: str, separator: str, where: str) -> list[Row]:
             if any("\n" in cell and separator in cell and len(cell) > 200 for cell in cells):
                 raise csv.Error("a quotation mark is not closed")
             if cells:
-                rows.append(Row(reader.line_num, cells))
+                rows.append(TextRow(reader.line_num, cells))
     except csv.Error as error:
         raise InputError(f"{where}, after line {rows[-1].line if rows else 0}: {error}") from None
     return rows
 
 
-def _numeric_columns(sample: Sequence[Row], width: int) -> list[int]:
+def _numeric_columns(sample: Sequence[TextRow], width: int) -> list[int]:
     columns = ([cell for row in sample if (cell := row.at(index))] for index in range(width))
     return [
         index
@@ -163,7 +161,7 @@ def _numeric_columns(sample: Sequence[Row], width: int) -> list[int]:
     ]
 
 
-def _numbers_the_columns(rows: Sequence[Row]) -> bool:
+def _numbers_the_columns(rows: Sequence[TextRow]) -> bool:
     """pandas heads columns that have no names with 0, 1, 2 and so on."""
     if len(rows) < 2:
         return False
@@ -175,6 +173,6 @@ def _numbers_the_columns(rows: Sequence[Row]) -> bool:
     return bool(second[0] and not first[0]) or (len(counted) > 1 and has_fractions)
 
 
-def _is_footer(row: Row, numbers: int, width: int) -> bool:
+def _is_footer(row: TextRow, numbers: int, width: int) -> bool:
     is_remark = not numbers and (len(row.cells) < width or " " in row.cells[0])
     return is_remark or any(_TOTAL.match(cell) for cell in row.cells[:1])

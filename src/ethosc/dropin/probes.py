@@ -22,9 +22,9 @@ from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
 from ethosc.errors import CompileWarning
 from ethosc.graph.model import Call, aten
+from ethosc.metrics import POOR_DB, Meter, decibels, is_poor
 from ethosc.pipeline.diagnostics import signal_warnings
 from ethosc.quantize.outputs import is_probability, output_parts
-from ethosc.report.accuracy import POOR_DB, Meter, decibels, is_poor
 
 _KEY = "ethosc_warnings"
 _MAX_SAMPLES, _MAX_ELEMENTS, _MAX_STEPS = 64, 1 << 22, 4096

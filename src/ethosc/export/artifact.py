@@ -12,8 +12,8 @@ from ethosc.errors import CompileError
 from ethosc.formats.metadata import Metadata
 from ethosc.formats.payload import Payload
 from ethosc.formats.tflite_schema import Original
-from ethosc.lower.program import BoundaryTensor, Partition
 from ethosc.messages import hushed
+from ethosc.program import BoundaryTensor, Partition
 from ethosc.report import Report
 
 

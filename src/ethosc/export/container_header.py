@@ -73,8 +73,8 @@ def _test_vector(
     file: bytes, names: Sequence[str], sample: Sequence[np.ndarray]
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     loaded = LoadedModel(file)
-    if loaded.program.container == ".tflite":
-        # It lacks the inputs that the model never reads.
+    if len(loaded.inputs) < len(sample):
+        # A .tflite lacks the inputs that the model never reads.
         sample = [sample[names.index(endpoint.port.name)] for endpoint in loaded.inputs]
     return loaded.record(sample)
 

@@ -19,8 +19,8 @@ from ethosc.export.lowered_module import empty, lowered_module
 from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import Call, Scope
 from ethosc.graph.signature import Signature
-from ethosc.lower.program import Partition
 from ethosc.messages import quiet
+from ethosc.program import Partition
 
 
 @torch_private.without_autocast()

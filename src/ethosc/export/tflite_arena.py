@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from ethosc.errors import CompileError
 from ethosc.formats import commands
-from ethosc.formats.commands import Copy
+from ethosc.formats.commands import DmaCopy
 from ethosc.formats.payload import SCRATCH, Payload, Slot
 from ethosc.formats.tflite_schema import ALIGNMENT
 
@@ -78,7 +78,7 @@ class Arena:
         payload, count = operator.payload, len(operator.inputs)
         pairs = [(slot, replace(slot, offset=self.offsets[x])) for x, slot in operator.operands]
         before, after = (
-            [Copy(old.offset, new.offset, padded(old.nbytes)) for old, new in side if old != new]
+            [DmaCopy(old.offset, new.offset, padded(old.nbytes)) for old, new in side if old != new]
             for side in ([(home, slot) for slot, home in pairs[:count]], pairs[count:])
         )
         homes = tuple(home for _, home in pairs)

@@ -27,10 +27,10 @@ from ethosc.formats import tflite_schema as schema
 from ethosc.formats.metadata import KEY, Metadata, Port, numbered_key
 from ethosc.formats.payload import Payload
 from ethosc.formats.tflite_model import Assembly, Encoding
-from ethosc.formats.tflite_schema import Original, Storage
+from ethosc.formats.tflite_schema import Original, StateKind
 from ethosc.graph.model import Call, aten
 from ethosc.graph.signature import State, TensorSpec
-from ethosc.lower.program import Partition
+from ethosc.program import Partition
 from ethosc.sim import Simulator
 
 _BYTES = Encoding("uint8")
@@ -116,17 +116,17 @@ class _Writer:
         """Returns the handle of each resource variable."""
         model, signature, new = self._program.model, self._program.signature, self._new
         handles: dict[State, int] = {}
-        if any(storage is Storage.RESOURCE for _, storage in self._states):
+        if any(storage is StateKind.RESOURCE for _, storage in self._states):
             new.add_operator("CALL_ONCE", [], [], initSubgraphIndex=len(new.model.subgraphs))
             start = new.add_subgraph(b"initial state")
         for (tie, storage), first in zip(self._states, signature.stored_initial_state, strict=True):
-            if storage is Storage.OPERATOR:
+            if storage is StateKind.OPERATOR:
                 continue
             spec = signature.inputs[tie.input]
             encoding = _encoding(spec)
             index = new.add_tensor(encoding.tensor(spec.name, spec.shape))
             self._held[model.inputs[tie.input]][encoding] = index
-            if storage is Storage.VARIABLE:
+            if storage is StateKind.VARIABLE:
                 # TFLite Micro fills it with its zero point, at the start and on Reset().
                 self._graph.tensors[index].isVariable = True
                 self._variables[model.outputs[tie.output]] = index

@@ -18,7 +18,7 @@ _STOP, _DMA_START, _DMA_WAIT, _KERNEL_WAIT = 0xFFFF0000, 0x10, 0x11, 0x12
 _SOURCE_REGION, _TARGET_REGION, _SOURCE, _TARGET, _LENGTH = 0x130, 0x131, 0x4030, 0x4031, 0x4032
 
 
-class Copy(NamedTuple):
+class DmaCopy(NamedTuple):
     """All three are multiples of 16 bytes."""
 
     source: int
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
     length: int
 
 
-def with_copies(commands: bytes, before: Sequence[Copy], after: Sequence[Copy]) -> bytes:
+def with_copies(commands: bytes, before: Sequence[DmaCopy], after: Sequence[DmaCopy]) -> bytes:
     """No two copies on one side may touch the same bytes, unless both only read them."""
     if not before and not after:
         return commands
@@ -40,7 +40,7 @@ def emptied(commands: bytes) -> bytes:
     return _joined(_split(commands)[0], [])
 
 
-def _copies(copies: Sequence[Copy]) -> Iterator[int]:
+def _copies(copies: Sequence[DmaCopy]) -> Iterator[int]:
     for source, target, length in copies:
         yield from (_SOURCE_REGION | SCRATCH << 16, _SOURCE, source)
         yield from (_TARGET_REGION | SCRATCH << 16, _TARGET, target)

@@ -23,8 +23,8 @@ class Flatbuffer:
         # Tables may share a vector, so a small file could otherwise cost unbounded time to read.
         self._allowance = 8 * len(data)
 
-    def root(self) -> Table:
-        return Table(self, self.follow(0))
+    def root(self) -> FlatTable:
+        return FlatTable(self, self.follow(0))
 
     def damaged(self, reason: str) -> InputError:
         return InputError(f"the {self._kind} file is damaged or cut short: {reason}")
@@ -53,7 +53,7 @@ class Flatbuffer:
         return items[index]
 
 
-class Table:
+class FlatTable:
     """Fields are numbered as the schema declares them, and typed by `struct` codes.
 
     An absent number reads as zero, and an absent vector or string as empty.
@@ -69,11 +69,11 @@ class Table:
         position = self._locate(field)
         return 0 if position is None else self._file.number(position, code)
 
-    def table(self, field: int) -> Table | None:
+    def table(self, field: int) -> FlatTable | None:
         position = self._locate(field)
-        return None if position is None else Table(self._file, self._file.follow(position))
+        return None if position is None else FlatTable(self._file, self._file.follow(position))
 
-    def required(self, field: int) -> Table:
+    def required(self, field: int) -> FlatTable:
         if (table := self.table(field)) is None:
             raise self._file.damaged("a required table is missing")
         return table
@@ -83,10 +83,10 @@ class Table:
         data = self._file.copy(start, count * struct.calcsize(f"<{code}"))
         return struct.unpack(f"<{count}{code}", data)
 
-    def tables(self, field: int) -> list[Table]:
+    def tables(self, field: int) -> list[FlatTable]:
         start, _ = self._vector(field)
         offsets = enumerate(self.numbers(field, "I"))
-        return [Table(self._file, start + 4 * index + offset) for index, offset in offsets]
+        return [FlatTable(self._file, start + 4 * index + offset) for index, offset in offsets]
 
     def length(self, field: int) -> int:
         return self._vector(field)[1]

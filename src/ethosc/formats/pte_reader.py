@@ -10,7 +10,7 @@ import numpy as np
 
 from ethosc.errors import InputError
 from ethosc.formats import blob
-from ethosc.formats.flatbuffer import Flatbuffer, Table
+from ethosc.formats.flatbuffer import Flatbuffer, FlatTable
 from ethosc.formats.metadata import KEY, Metadata
 from ethosc.formats.payload import Payload
 from ethosc.formats.program import (
@@ -107,7 +107,7 @@ class _Reader:
             arena_sizes=self._arena_sizes(plan, values),
         )
 
-    def _arena_sizes(self, plan: Table, values: tuple[EValue, ...]) -> tuple[int, ...]:
+    def _arena_sizes(self, plan: FlatTable, values: tuple[EValue, ...]) -> tuple[int, ...]:
         # Arena 0 is reserved, whatever size the file gives it.
         sizes = (0, *plan.numbers(8, "q")[1:])
         if min(sizes) < 0:
@@ -119,7 +119,7 @@ class _Reader:
                     raise self._file.damaged("a tensor lies outside its arena")
         return sizes
 
-    def _constant_methods(self, plans: dict[str, Table]) -> dict[str, EValue]:
+    def _constant_methods(self, plans: dict[str, FlatTable]) -> dict[str, EValue]:
         """ExecuTorch records the quantization of integer IO in methods such as input0_scale."""
         results = {}
         for name, plan in plans.items():
@@ -128,7 +128,7 @@ class _Reader:
                 results[name] = self._value(self._file.pick(plan.tables(2), index, "value"))
         return results
 
-    def _value(self, value: Table) -> EValue:
+    def _value(self, value: FlatTable) -> EValue:
         kind = value.number(0, "B")
         if kind in _NUMBER_CODES:
             return value.required(1).number(0, _NUMBER_CODES[kind])
@@ -140,7 +140,7 @@ class _Reader:
             return value.required(1).text(0)
         return self._tensor(value.required(1)) if kind == _TENSOR else None
 
-    def _tensor(self, table: Table) -> PlannedTensor:
+    def _tensor(self, table: FlatTable) -> PlannedTensor:
         if (dtype := DTYPES.get(code := table.number(0, "b"))) is None:
             raise InputError(f"the file has a tensor of ExecuTorch's scalar type {code}")
         location = None
@@ -163,7 +163,7 @@ class _Reader:
         start += self._file.pick(self._offsets(store), index, "constant")
         return dataclasses.replace(tensor, data=self._file.view(start, tensor.nbytes))
 
-    def _steps(self, plan: Table) -> tuple[Instruction, ...]:
+    def _steps(self, plan: FlatTable) -> tuple[Instruction, ...]:
         operators = [(operator.text(0), operator.text(1)) for operator in plan.tables(6)]
         delegates = [self._delegate(delegate) for delegate in plan.tables(7)]
         steps: list[Instruction] = []
@@ -189,7 +189,7 @@ class _Reader:
                     raise self._file.damaged(f"it has an instruction of kind {kind}")
         return tuple(steps)
 
-    def _delegate(self, table: Table) -> CpuCall | NpuCall:
+    def _delegate(self, table: FlatTable) -> CpuCall | NpuCall:
         if (backend := table.text(0)) != blob.BACKEND_ID:
             return CpuCall(f"delegate {backend}", ())
         reference = table.required(1)

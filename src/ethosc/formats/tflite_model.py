@@ -17,7 +17,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ethosc.errors import InputError
 from ethosc.formats import tflite_schema
-from ethosc.formats.flatbuffer import Flatbuffer, Table
+from ethosc.formats.flatbuffer import Flatbuffer, FlatTable
 from ethosc.formats.program import MAX_RANK
 from ethosc.messages import summary
 
@@ -170,7 +170,7 @@ def _require_modest(file: Flatbuffer) -> None:
     """The schema's own reader believes any count, and unpacks what is shared once for each use."""
     root, count = file.root(), 0
 
-    def walk(parent: Table, field: int, name: int | None = None) -> list[Table]:
+    def walk(parent: FlatTable, field: int, name: int | None = None) -> list[FlatTable]:
         nonlocal count
         if (count := count + parent.length(field)) > MAX_TABLES:
             file.view(0, 4 * parent.length(field))

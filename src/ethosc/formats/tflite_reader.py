@@ -9,7 +9,7 @@ import numpy as np
 
 from ethosc.errors import InputError
 from ethosc.formats import tflite_schema as schema
-from ethosc.formats.flatbuffer import Flatbuffer, Table
+from ethosc.formats.flatbuffer import Flatbuffer, FlatTable
 from ethosc.formats.metadata import Metadata, Port, numbered_key
 from ethosc.formats.payload import Payload, Slot
 from ethosc.formats.program import CpuCall, Endpoint, Instruction, NpuCall, PlannedTensor, Program
@@ -69,7 +69,7 @@ class _Reader:
             content=self._data,
         )
 
-    def _npu_call(self, operator: Table, computed: set[int]) -> NpuCall:
+    def _npu_call(self, operator: FlatTable, computed: set[int]) -> NpuCall:
         """A variable tensor is both read and written, after the other operands on each side."""
         arguments = operator.numbers(1, "i")
         if len(arguments) < schema.BUFFER_INPUTS:
@@ -164,14 +164,14 @@ class _Reader:
         shape = table.numbers(0, "i")
         return PlannedTensor(dtype, shape, tuple(range(len(shape))))
 
-    def _table(self, index: int) -> Table:
+    def _table(self, index: int) -> FlatTable:
         return self._file.pick(self._tensors, index, "tensor")
 
     def _buffer(self, index: int) -> bytes:
         return self._file.pick(self._buffers, index, "buffer").data(0)
 
 
-def _operator_name(table: Table) -> str:
+def _operator_name(table: FlatTable) -> str:
     # Codes outgrew their first field, a byte; the larger of the two is the real one.
     code = max(table.number(0, "b"), table.number(3, "i"))
     if code == schema.CUSTOM_OPERATOR:

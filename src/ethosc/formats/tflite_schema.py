@@ -24,7 +24,7 @@ ABOUT_TENSORS = (MEMORY_PLAN, "COMPRESSION_METADATA", "model_control_dependencie
 TENSOR_TYPES = {"float32": 0, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9}
 
 
-class Storage(enum.Enum):
+class StateKind(enum.Enum):
     """Where a .tflite keeps one state."""
 
     VARIABLE = enum.auto()
@@ -39,5 +39,5 @@ class Original:
     """The .tflite that a model came from, which the one that is written must stand in for."""
 
     content: bytes = field(repr=False)
-    state: tuple[Storage, ...]
+    state: tuple[StateKind, ...]
     """For each of the model's own states."""

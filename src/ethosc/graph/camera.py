@@ -27,6 +27,7 @@ def take_images(model: Model, signature: Signature) -> Model:
         shape = tuple(old.shape[axis] for axis in (0, 2, 3, 1)) if signature.nhwc else old.shape
         dtype = torch.uint8 if signature.pixels else old.dtype
         x = inputs[old] = Call(INPUT, shape=shape, dtype=dtype, name=old.name, scope=old.scope)
+        x.quant = None if signature.pixels else old.quant
         if signature.pixels:
             gain, mean = (c.to(old.dtype) for c in _constants(signature, old.shape))
             # Zero is the level that pads, so it stands for the mean pixel.

@@ -60,6 +60,8 @@ class Scope:
     """That node's op, such as aten.mean.dim."""
     cpu_reason: str = ""
     """Why the importer has left it to the CPU, if it has."""
+    double_round: bool = False
+    """The original's kernels round a convolution's result twice."""
 
 
 class Pair(NamedTuple):

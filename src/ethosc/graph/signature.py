@@ -90,7 +90,7 @@ class Signature:
     nhwc_outputs: tuple[int, ...] = ()
     """The positions of the outputs that the model makes as NCHW, and that leave as NHWC."""
     is_nhwc: bool = False
-    """The model itself takes its images as NHWC."""
+    """The model itself takes its images, and gives its maps, as NHWC."""
 
     @property
     def own_state(self) -> tuple[State, ...]:
@@ -189,6 +189,8 @@ class Signature:
 
     def with_nhwc_outputs(self) -> Signature:
         """Every output of four axes but state, which must stay as its input is."""
+        if self.is_nhwc:
+            return self
         held, outputs = {tie.output for tie in self.state}, list(self.outputs)
         moved = [i for i, spec in enumerate(outputs) if len(spec.shape) == 4 and i not in held]
         if not moved:

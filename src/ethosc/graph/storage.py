@@ -29,6 +29,8 @@ class Storage:
     stated: Mapping[Call, QParams]
     weights: Mapping[Call, Weights] = field(default_factory=dict)
     """A layer that has none here gets its own, rounded to the nearest."""
+    is_calibrated: bool = False
+    """ethosc chose the ranges, so no other tool's low bits need be kept."""
 
     def owner(self, call: Call) -> Call | None:
         return next((x for x in self.structure.range_sharers(call) if x in self.stated), None)
@@ -59,11 +61,18 @@ class Storage:
                 required[call] = spec.quant
             elif spec.integer and (quant := self.entering(call)) and quant.dtype != spec.integer:
                 required[call] = QParams.covering(quant.low, quant.high, spec.integer)
+        groups: list[list[Call]] = []
         for tie in signature.state:
-            pair = [model.inputs[tie.input], model.outputs[tie.output]]
-            pair = [call for call in pair if isinstance(call, Call)]
-            if known := [q for call in pair if (q := required.get(call) or self.entering(call))]:
-                required |= dict.fromkeys(pair, QParams.covering_all(known))
+            pair = model.inputs[tie.input], model.outputs[tie.output]
+            tied = [call for call in pair if isinstance(call, Call)]
+            # A delay line returns one state as the next, so that all of its stages are tied.
+            for other in [group for group in groups if not set(group).isdisjoint(tied)]:
+                groups.remove(other)
+                tied += other
+            groups.append(tied)
+        for tied in groups:
+            if known := [q for call in tied if (q := required.get(call) or self.entering(call))]:
+                required |= dict.fromkeys(tied, QParams.covering_all(known))
         return required
 
     def described(self, signature: Signature, stored: Mapping[Call, QParams]) -> Signature:

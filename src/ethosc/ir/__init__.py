@@ -41,7 +41,7 @@ from ethosc.ir.movement import (
 )
 from ethosc.ir.reductions import MatMul, Max, Min, MinAlong, Reduce, Resample, Sum, SumChannels
 from ethosc.ir.types import INT8, INT16, INT32, DType, InvalidGraph, Origin, Requant, Shape, require
-from ethosc.ir.upscaling import Interpolate, Repeat, Resize, Sample, Sampling, Upscale
+from ethosc.ir.upscaling import Interpolate, Repeat, Resize, ResizeAny, Sampling, Upscale
 from ethosc.ir.windows import Conv, MaxPool, Span, Window, conv_multiplier_bits
 
 __all__ = [
@@ -82,8 +82,8 @@ __all__ = [
     "Rescale",
     "Reshape",
     "Resize",
+    "ResizeAny",
     "Reverse",
-    "Sample",
     "Sampling",
     "Scatter",
     "Shape",

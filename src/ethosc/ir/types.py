@@ -81,6 +81,8 @@ class Requant:
     shift: tuple[int, ...]
     zero_point: int
     dtype: DType
+    double_round: bool = False
+    """Rounds at bit 31 first, as TFLite's kernels do. Only for a convolution of int8."""
 
     @classmethod
     def of(cls, scale: ArrayLike, zero_point: int, dtype: DType, bits: int = 31) -> Requant:
@@ -122,7 +124,10 @@ class Requant:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Channels, if there are several, are along the last axis."""
         multiplier, shift = np.array(self.multiplier), np.array(self.shift)
-        scaled = (x.astype(np.int64) * multiplier + (1 << (shift - 1))) >> shift
+        half = 1 << (shift - 1)
+        if self.double_round:
+            half = half + np.where(x < 0, -(1 << 30), 1 << 30) * (shift > 31)
+        scaled = (x.astype(np.int64) * multiplier + half) >> shift
         return self.dtype.saturate(scaled + self.zero_point).reshape(x.shape)
 
     def __repr__(self) -> str:

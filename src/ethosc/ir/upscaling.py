@@ -101,7 +101,7 @@ class Interpolate(Upscale):
 
 
 @dataclass(frozen=True)
-class Sample(Resize):
+class ResizeAny(Resize):
     """Any size. Interpolation needs units that are powers of two."""
 
     rows: Sampling

@@ -171,7 +171,8 @@ class Lowering:
 
     def _context(self, call: Call) -> Context:
         quant, weights = self.storage.of(call), self.storage.weights.get(call)
-        return Context(call.op, call.shape, call.dtype, quant, self.limits, weights)
+        twice = bool(call.scope and call.scope.double_round)
+        return Context(call.op, call.shape, call.dtype, quant, self.limits, weights, twice)
 
     def _by_power_rule(self, call: Call) -> Power:
         if (x := squared(call)) is not None:

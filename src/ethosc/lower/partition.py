@@ -15,9 +15,9 @@ from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.driver import Lowering
-from ethosc.lower.program import BoundaryTensor, Partition
 from ethosc.lower.unsigned import as_unsigned, flip_edges
 from ethosc.lower.value import Unsupported, Value
+from ethosc.program import BoundaryTensor, Partition
 from ethosc.target import Limits
 from ethosc.transform.approximate import approximate
 
@@ -119,7 +119,7 @@ def _lower(
     inputs = tuple(BoundaryTensor(c, lowering.inputs[c].quant, lowering.order(c)) for c in entering)
     graph = ir.Graph(tuple(lowering.inputs[call].node for call in entering), tuple(nodes))
     values = {call: lowering.value(call) for call in calls if lowering.has(call)}
-    if not model.is_quantized:
+    if lowering.storage.is_calibrated:
         graph, inner = approximate(graph, [x.node for x in values.values()], lowering.limits)
         values = {
             call: replace(values[call], node=x) for call, x in zip(values, inner, strict=True)

@@ -28,6 +28,7 @@ class Context:
     limits: Limits
     weights: Weights | None = None
     """For a layer, if the quantizer has chosen them. They stand for its weight and its bias."""
+    double_round: bool = False
 
     @property
     def out(self) -> QParams:

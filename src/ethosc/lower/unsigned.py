@@ -9,8 +9,8 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.graph.model import Call
-from ethosc.lower.program import BoundaryTensor
 from ethosc.lower.tables import levels
+from ethosc.program import BoundaryTensor
 
 Boundaries = tuple[BoundaryTensor, ...]
 

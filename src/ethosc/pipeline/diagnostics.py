@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from ethosc.errors import CompileError, CompileWarning
+from ethosc.metrics import LOST_DB, POOR_DB, OutputError, aspects
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
 from ethosc.quantize.samples import WILD_FACTOR, WILD_SHARE, CalibrationSet
 from ethosc.quantize.statistics import Statistics
 from ethosc.report import Report
-from ethosc.report.accuracy import LOST_DB, POOR_DB, aspects
-from ethosc.report.data import Blame, OutputError
+from ethosc.report.data import Blame
 from ethosc.report.wording import counted, size
 
 # With fewer samples, one in eight new ones passes the ends of any range.

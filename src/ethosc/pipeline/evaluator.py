@@ -19,14 +19,13 @@ from ethosc.errors import VelaError
 from ethosc.graph.model import Call, Model
 from ethosc.graph.signature import Signature
 from ethosc.lower.partition import Region, partition
-from ethosc.lower.program import Partition
+from ethosc.metrics import OutputError, decibels, figures
 from ethosc.pipeline.regions import Plan, compile_regions, prepared
-from ethosc.quantize.candidate import Candidate, Cost, Footprint
+from ethosc.program import Partition
+from ethosc.quantize.candidate import Candidate, Cost, Estimate
 from ethosc.quantize.outputs import logits_of, meter_for
 from ethosc.quantize.plan import MASKED
 from ethosc.quantize.samples import Samples
-from ethosc.report.accuracy import decibels, figures
-from ethosc.report.data import OutputError
 from ethosc.transform.legalize import NoForm
 from ethosc.tune import Tuner
 
@@ -143,12 +142,12 @@ class IntegerEvaluator:
     def costs(self, candidate: Candidate) -> dict[Call, Cost]:
         return self._costs(candidate)
 
-    def estimated(self, candidate: Candidate) -> Footprint:
+    def estimated(self, candidate: Candidate) -> Estimate:
         return self._estimated(candidate)
 
-    def tuned(self, candidate: Candidate) -> Footprint:
+    def tuned(self, candidate: Candidate) -> Estimate:
         plan = self.plan(candidate)
-        return _footprint(plan, [region.compiled for region in plan.regions])
+        return _estimate_of(plan, [region.compiled for region in plan.regions])
 
     def _make_partition(self, candidate: Candidate) -> Partition[Region]:
         return partition(candidate.storage, self.signature, self.tuner.vela.target.limits, {})
@@ -200,12 +199,12 @@ class IntegerEvaluator:
         errors, logits = self.errors(candidate, chosen), self._run(candidate).logits
         return _by_logits(candidate.model, errors, logits, chosen)
 
-    def _estimate(self, candidate: Candidate) -> Footprint:
+    def _estimate(self, candidate: Candidate) -> Estimate:
         parts = self._partition(candidate)
         with contextlib.suppress(NoForm, VelaError):
             trials = (self.tuner.ranked(prepared(region.graph)) for region in parts.regions)
-            return _footprint(parts, [trial.compiled for trial in trials])
-        return Footprint(math.inf, math.inf, len(parts.model.calls))
+            return _estimate_of(parts, [trial.compiled for trial in trials])
+        return Estimate(math.inf, math.inf, len(parts.model.calls))
 
     def _profile(self, candidate: Candidate) -> dict[Call, Cost]:
         target = self.tuner.vela.target
@@ -244,9 +243,9 @@ def _by_logits(
     return figures(found)
 
 
-def _footprint(program: Partition[Any], compiled: Sequence[Compiled]) -> Footprint:
+def _estimate_of(program: Partition[Any], compiled: Sequence[Compiled]) -> Estimate:
     cycles, sram = sum(x.cycles for x in compiled), max((x.sram for x in compiled), default=0)
-    return Footprint(cycles, sram, len(program.fallbacks))
+    return Estimate(cycles, sram, len(program.fallbacks))
 
 
 def _remembered(function: Callable[[Candidate], T], count: int) -> Callable[[Candidate], T]:

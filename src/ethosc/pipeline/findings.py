@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ethosc import ir
 from ethosc.graph.signature import Signature
 from ethosc.graph.weights import MAX_LEVEL
+from ethosc.metrics import OutputError, figures, is_poor
 from ethosc.pipeline import diagnostics
 from ethosc.pipeline.evaluator import Examples, IntegerEvaluator
 from ethosc.quantize.blame import blame
@@ -16,8 +17,7 @@ from ethosc.quantize.config import QuantConfig
 from ethosc.quantize.post_training import Quantized
 from ethosc.quantize.samples import CalibrationSet, Samples
 from ethosc.quantize.sensitivity import estimate_noise
-from ethosc.report.accuracy import figures, is_poor
-from ethosc.report.data import Blame, OutputError, Place, Promotion, Spending, WeightTrade
+from ethosc.report.data import Blame, Place, Promotion, Spending, WeightTrade
 from ethosc.report.wording import counted
 
 

@@ -16,12 +16,15 @@ _PIXEL_LEVELS = ((1.0, -128), (1 / 255, -128), (1 / 127.5, -1), (1 / 127.5, 0))
 """The int8 scales and zero points under which a byte less 128 is the pixel, in its usual ranges."""
 
 
-def warnings(target: Target, delegates: Sequence[Delegate], on_cpu: bool) -> Iterator[str]:
+def warnings(
+    target: Target, delegates: Sequence[Delegate], on_cpu: bool, from_tflite: bool
+) -> Iterator[str]:
+    """What comes from a .tflite keeps that one's CPU operators and hidden state."""
     if (firmware := target.firmware) is None:
         return
     yield from _memory(firmware, target, delegates)
     if on_cpu or len(delegates) != 1:
-        if firmware.needs_tflite:
+        if firmware.needs_tflite and not from_tflite:
             yield (
                 f"{firmware.name} runs only a .tflite, which needs the whole model on the NPU. "
                 "End the model before the ops on the CPU, and do those in the application."
@@ -37,7 +40,8 @@ def warnings(target: Target, delegates: Sequence[Delegate], on_cpu: bool) -> Ite
         for port in metadata.inputs:
             if port.name not in state:
                 yield from _image(firmware, port)
-    if firmware.needs_tflite and (own := [x.input for x in metadata.state if x.initial]):
+    own = [x.input for x in metadata.state if x.initial]
+    if firmware.needs_tflite and own and not from_tflite:
         yield (
             f"{firmware.name} feeds no state back. The application must give {', '.join(own)} "
             "its first value, and then the last call's output."

@@ -14,8 +14,8 @@ from ethosc.formats.metadata import Metadata, Port, StateTie
 from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import INPUT, Call, Model, map_leaves
 from ethosc.graph.signature import Signature
-from ethosc.lower.program import BoundaryTensor, Partition
 from ethosc.pipeline.regions import CompiledRegion, Plan
+from ethosc.program import BoundaryTensor, Partition
 from ethosc.target import Target
 
 

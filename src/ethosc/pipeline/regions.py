@@ -16,7 +16,7 @@ from ethosc.graph.model import Call
 from ethosc.graph.signature import Signature
 from ethosc.graph.storage import Storage
 from ethosc.lower.partition import Region, partition
-from ethosc.lower.program import BoundaryTensor, Partition
+from ethosc.program import BoundaryTensor, Partition
 from ethosc.transform.layout import lay_out
 from ethosc.transform.legalize import NoForm
 from ethosc.transform.simplify import absorb

@@ -26,6 +26,7 @@ def report(
     options: Options,
     findings: Findings,
     notes: Sequence[str],
+    from_tflite: bool,
 ) -> Report:
     target, compiled = options.target, [region.compiled for region in plan.regions]
     steps = [step for each in compiled for step in each.profile.steps if step.cycles]
@@ -33,7 +34,10 @@ def report(
     layers = _layers(steps)
     on_cpu = tuple(data.Fallback(place(origin), why) for origin, why in plan.fallbacks.items())
     limit = options.goal.sram_budget or target.sram_size
-    warnings = [*findings.warnings, *firmware.warnings(target, delegates, bool(on_cpu))]
+    warnings = [
+        *findings.warnings,
+        *firmware.warnings(target, delegates, bool(on_cpu), from_tflite),
+    ]
     if limit and sram > limit:
         warnings.append(
             f"The model needs {size(sram)} of SRAM, and the board has {size(limit)}. "

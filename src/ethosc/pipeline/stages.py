@@ -78,7 +78,9 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
     if options.target.runtime_weights:
         notes.append(describe(options.target, [region.compiled for region in plan.regions]))
     program = package(plan, options.target, test_inputs)
-    report = reporting.report(plan, program.regions, options, found, notes)
+    report = reporting.report(
+        plan, program.regions, options, found, notes, source.original is not None
+    )
     sample = [as_array(x).copy() for x in data.probes[0][: len(signature.arguments)]]
     return Build(Artifact(program, report, sample, source.original), quantized.candidate, plan)
 

@@ -18,9 +18,8 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.weights import Weights
 from ethosc.ir import DType
 from ethosc.lower.partition import Region
+from ethosc.metrics import LOST_DB, OutputError, is_poor, quality, total_noise
 from ethosc.quantize.statistics import Statistics
-from ethosc.report.accuracy import LOST_DB, is_poor, quality, total_noise
-from ethosc.report.data import OutputError
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Candidate:
     @cached_property
     def storage(self) -> Storage:
         structure = self.statistics.structure if self.statistics else Structure(self.model)
-        return Storage(structure, self.quants, self.weights)
+        return Storage(structure, self.quants, self.weights, self.statistics is not None)
 
     @cached_property
     def split(self) -> list[Call]:
@@ -87,7 +86,7 @@ class Cost:
     """What its arithmetic alone would take."""
 
 
-class Footprint(NamedTuple):
+class Estimate(NamedTuple):
     """Vela's estimates for a whole model."""
 
     cycles: float
@@ -127,8 +126,8 @@ class Evaluator(Protocol):
 
     def costs(self, candidate: Candidate) -> dict[Call, Cost]: ...
 
-    def estimated(self, candidate: Candidate) -> Footprint:
+    def estimated(self, candidate: Candidate) -> Estimate:
         """From one run of Vela."""
 
-    def tuned(self, candidate: Candidate) -> Footprint:
+    def tuned(self, candidate: Candidate) -> Estimate:
         """As it would ship, which takes many."""

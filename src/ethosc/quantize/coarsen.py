@@ -16,6 +16,7 @@ import numpy as np
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.weights import MAX_LEVEL, Weights
+from ethosc.metrics import POOR_DB, figures, quality
 from ethosc.quantize.candidate import Candidate, Cost, Evaluator, Trade, needs_mending
 from ethosc.quantize.rounding import (
     Moments,
@@ -26,7 +27,6 @@ from ethosc.quantize.rounding import (
 )
 from ethosc.quantize.samples import CalibrationSet
 from ethosc.quantize.sensitivity import Noise, estimate_noise
-from ethosc.report.accuracy import POOR_DB, figures, quality
 
 LEVELS = np.array([MAX_LEVEL, 90, 63, 45, 31, 22, 15, 11, 7])
 MIN_WEIGHTS = 1024

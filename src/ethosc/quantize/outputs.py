@@ -9,7 +9,7 @@ import torch
 
 from ethosc.graph.model import Call, aten
 from ethosc.graph.traits import Trait
-from ethosc.report.accuracy import Meter
+from ethosc.metrics import Meter
 
 MAX_PARTS = 16
 
@@ -19,7 +19,7 @@ def output_parts(output: Any) -> dict[str, np.ndarray]:
 
     The steps of a recurrent layer are not parts."""
     moves = []
-    while isinstance(output, Call) and _only_moves(output):
+    while isinstance(output, Call) and _is_view_or_copy(output):
         moves.append(output)
         output = output.args[0]
     if not isinstance(output, Call) or output.op is not aten.cat.default or not output.is_float:
@@ -38,13 +38,13 @@ def output_parts(output: Any) -> dict[str, np.ndarray]:
     return {name: mask for name, mask in masks.items() if mask.any()}
 
 
-def _only_moves(call: Call) -> bool:
+def _is_view_or_copy(call: Call) -> bool:
     """A copy is where a quantized program rounds again."""
     return call.has(Trait.MOVES) or call.op is aten.clone.default
 
 
 def _moved_from(call: Call) -> Call:
-    while _only_moves(call):
+    while _is_view_or_copy(call):
         call = call.args[0]
     return call
 

@@ -19,7 +19,7 @@ WIDE_HEADROOM = 1.5
 # The tail of a tensor's values is estimated from the peaks of so many batches. That is rough, so
 # it may widen a range only so far.
 TAIL_BATCHES = 8
-MAX_HEADROOM = 3.0
+MAX_HEADROOM = {INT8: 2.0, INT16: 3.0}
 # So few peaks may show too short a tail, and one clipped sample outweighs the rounding of hundreds.
 CAUTION = 1.35
 _FRACTIONS = np.concatenate([1 - np.arange(24) / 40, 0.4 * 0.85 ** np.arange(12)])
@@ -115,7 +115,7 @@ class Histogram:
             if tail > 0 and peaks[0] > 0 and peaks[-1] <= ends[side]:
                 odds = (len(peaks) - 1) / self.batches * tail * span / rounding
                 wanted = peaks[-1] + tail * math.log(max(odds, 1)) * CAUTION * share
-                ends[side] = max(ends[side], min(wanted, MAX_HEADROOM * peaks[0]))
+                ends[side] = max(ends[side], min(wanted, MAX_HEADROOM[quant.dtype] * peaks[0]))
         if ends == [-quant.low, quant.high]:
             return quant
         return QParams.covering(-ends[0], ends[1], quant.dtype)

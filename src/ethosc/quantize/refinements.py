@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
+from ethosc.metrics import figures
 from ethosc.quantize.candidate import Candidate, Evaluator, noise_of
 from ethosc.quantize.config import QuantConfig
 from ethosc.quantize.drift import without_drift
@@ -20,7 +21,6 @@ from ethosc.quantize.rounding import (
 )
 from ethosc.quantize.samples import Samples
 from ethosc.quantize.statistics import Statistics
-from ethosc.report.accuracy import figures
 
 
 @dataclass(frozen=True)

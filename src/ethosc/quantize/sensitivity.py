@@ -20,9 +20,9 @@ from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
 from ethosc.ir import postorder
+from ethosc.metrics import columns_of
 from ethosc.quantize.outputs import is_probability, logits_of, output_parts
 from ethosc.quantize.plan import MASKED
-from ethosc.report.accuracy import columns_of
 from ethosc.torch_private import map_tensors
 
 PASSES = 4

@@ -6,9 +6,9 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 
-from ethosc.quantize.candidate import Candidate, Footprint, needs_mending, noise_of
+from ethosc.metrics import POOR_DB, is_poor, quality
+from ethosc.quantize.candidate import Candidate, Estimate, needs_mending, noise_of
 from ethosc.quantize.promote import Promotable, Promoter
-from ethosc.report.accuracy import POOR_DB, is_poor, quality
 
 # The shares of int8's cycles that may be added: in any case, and to mend a poor output.
 NEARLY_FREE, WHILE_POOR = 0.03, 0.15
@@ -147,7 +147,7 @@ class _Search:
 
     def added(self, chosen: Sequence[Promotable]) -> float:
         """The share of cycles, with the weights left as coarse as they are in int8."""
-        before: Footprint = self.evaluator.estimated(self.narrow)
+        before: Estimate = self.evaluator.estimated(self.narrow)
         after = self.evaluator.estimated(self.promoter.widened(chosen, self.narrow))
         return (
             after.cycles / max(before.cycles, 1) - 1 if after.on_cpu <= before.on_cpu else math.inf

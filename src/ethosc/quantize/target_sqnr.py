@@ -11,12 +11,12 @@ from ethosc.errors import CompileError
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call
 from ethosc.graph.weights import Weights
+from ethosc.metrics import figures
 from ethosc.quantize.blame import blame
 from ethosc.quantize.candidate import Candidate, Cost
 from ethosc.quantize.promote import CYCLES_PER_ELEMENT, Promotable, Promoter
 from ethosc.quantize.rounding import split_weights
 from ethosc.quantize.sensitivity import estimate_noise
-from ethosc.report.accuracy import figures
 
 # After the search, this many of the costliest choices are tried without.
 PRUNING_TRIALS = 6

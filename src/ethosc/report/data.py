@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ethosc.formats.metadata import Port
+from ethosc.metrics import OutputError
 
 
 @dataclass(frozen=True)
@@ -61,41 +62,6 @@ class Moment:
 class Fallback:
     place: Place
     reason: str
-
-
-@dataclass(frozen=True)
-class PartError:
-    """One part of an output that is a concatenation, or one column."""
-
-    name: str
-    sqnr_db: float
-
-
-@dataclass(frozen=True)
-class OutputError:
-    """An output against the reference. A figure that does not apply to the output is None."""
-
-    name: str
-    sqnr_db: float | None
-    cosine: float | None
-    max_error: float
-    clipped: float | None
-    """The share of reference values that lie outside the output's range."""
-    agreement: float | None
-    """The share of equal elements for integers and masks; of equal top-1 for class scores."""
-    parts: tuple[PartError, ...] = ()
-    accuracy: float | None = None
-    """Top-1 against labels."""
-    reference_accuracy: float | None = None
-    variation_db: float | None = None
-    """Like the SQNR, with each element's variance over the samples as the signal."""
-    columns: tuple[PartError, ...] = ()
-    """The same for each column of a small output."""
-    median_sqnr_db: float | None = None
-    lowest_sqnr_db: float | None = None
-    """Of one sample, whose signal is taken as no less than the mean."""
-    largest_share: float | None = None
-    """Of the signal, that one sample supplies."""
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ethosc.metrics import OutputError, is_poor
 from ethosc.report import wording
-from ethosc.report.accuracy import is_poor
-from ethosc.report.data import Blame, CompileFigures, OutputError, ValidationFigures
+from ethosc.report.data import Blame, CompileFigures, ValidationFigures
 from ethosc.report.plain import columns, plain
 from ethosc.report.wording import counted, decibels, percent, size
 

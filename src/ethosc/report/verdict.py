@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from ethosc.metrics import POOR_AGREEMENT, POOR_DB, is_poor
 from ethosc.report import wording
-from ethosc.report.accuracy import POOR_AGREEMENT, POOR_DB, is_poor
 from ethosc.report.data import CompileFigures
 from ethosc.report.wording import counted, size
 

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ethosc.report.accuracy import MAX_DB, POOR_DB, aspects
-from ethosc.report.data import (
-    CompileFigures,
-    OutputError,
-    Promotion,
-    Spending,
-    SystemSummary,
-    WeightTrade,
-)
+from ethosc.metrics import MAX_DB, POOR_DB, OutputError, aspects
+from ethosc.report.data import CompileFigures, Promotion, Spending, SystemSummary, WeightTrade
 
 
 def size(count: int) -> str:

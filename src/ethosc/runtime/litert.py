@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import itertools
 import os
-import pickle
-import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ethosc.child import Child, ChildEnded
 from ethosc.errors import InputError
 
 TIME_LIMIT_SECONDS = 120
@@ -28,47 +25,23 @@ class LiteRtError(InputError):
 
 
 class _Worker:
-    """Started when needed, and again after a crash."""
-
     def __init__(self) -> None:
         self.keys, self.finished = itertools.count(), list[int]()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child = Child(Path(__file__).with_name("litert_worker.py"))
         self._lock = threading.Lock()
-        atexit.register(self._stop)
+        atexit.register(self._child.stop)
 
     def call(self, *request: object) -> Any:
         with self._lock:
-            # -P: this package's own modules must not shadow the standard library's.
-            child = self._child = self._child or subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("litert_worker.py"))],
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-            )  # fmt: skip
-            assert child.stdin and child.stdout
-            watchdog = threading.Timer(TIME_LIMIT_SECONDS, child.kill)
-            watchdog.start()
+            finished = [self.finished.pop() for _ in range(len(self.finished))]
             try:
-                finished = [self.finished.pop() for _ in range(len(self.finished))]
-                pickle.dump((finished, *request), child.stdin)
-                child.stdin.flush()
-                reply = pickle.load(child.stdout)
-            except BaseException as error:
-                # After an interrupt too, since its reply would be taken for the next request's.
-                self._stop()
-                if not isinstance(error, EOFError | OSError | pickle.UnpicklingError):
-                    raise
-                late = watchdog.finished.wait(0.05)
-                reply = f"it took over {TIME_LIMIT_SECONDS} seconds" if late else "it crashed"
-            finally:
-                watchdog.cancel()
+                reply = self._child.ask((finished, *request), TIME_LIMIT_SECONDS)
+            except ChildEnded as end:
+                late = f"it took over {TIME_LIMIT_SECONDS} seconds"
+                reply = late if end.timed_out else "it crashed"
         if isinstance(reply, str):
             raise LiteRtError(f"LiteRT cannot run it: {' '.join(reply.split())[:400]}")
         return reply
-
-    def _stop(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            with contextlib.suppress(BrokenPipeError), child:
-                child.kill()
 
 
 @functools.cache
@@ -77,7 +50,7 @@ def _worker(process: int) -> _Worker:
     return _Worker()
 
 
-class Interpreter:
+class LiteRtModel:
     """One model, whose state carries over from call to call."""
 
     def __init__(self, model: bytes, *, keeps_all: bool = False) -> None:

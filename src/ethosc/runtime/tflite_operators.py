@@ -8,7 +8,7 @@ import numpy as np
 
 from ethosc.errors import InputError
 from ethosc.formats import tflite_model
-from ethosc.runtime.litert import Interpreter, LiteRtError
+from ethosc.runtime.litert import LiteRtError, LiteRtModel
 
 
 class CpuOperators:
@@ -19,7 +19,7 @@ class CpuOperators:
         self._model, self._stored = tflite_model.unpack(content), stored
         self._variables: dict[Any, np.ndarray] = {}
         self._handles: dict[tuple[int, int], Any] = {}
-        self._alone: dict[int, tuple[Interpreter, dict[int, int]]] = {}
+        self._alone: dict[int, tuple[LiteRtModel, dict[int, int]]] = {}
         self._called: set[int] = set()
 
     def reset(self) -> None:
@@ -61,7 +61,7 @@ class CpuOperators:
     def _run_alone(self, operator: Any, position: int) -> None:
         if position not in self._alone:
             content, places = tflite_model.single_operator(self._model, position)
-            self._alone[position] = Interpreter(content), places
+            self._alone[position] = LiteRtModel(content), places
         (interpreter, places), stored = self._alone[position], self._stored
         read = [index for index in operator.inputs if index in stored]
         tensors = self._model.subgraphs[0].tensors

@@ -13,7 +13,7 @@ from ethosc.backend.cost import CYCLES_PER_KERNEL, CYCLES_PER_SCATTERED_WRITE, f
 from ethosc.backend.vela import Vela
 from ethosc.formats.payload import CONSTANTS, FAST_SCRATCH, SCRATCH
 from ethosc.runtime_weights.generator import Generator
-from ethosc.runtime_weights.operations import LookUp, Stage, View, WeightedSum
+from ethosc.runtime_weights.operations import LookUp, MapView, Stage, WeightedSum
 from ethosc.sim.kernels import round_up
 from ethosc.sim.transfer import Transfer
 
@@ -64,7 +64,7 @@ class Estimator:
         return sum(step.cycles for step in steps)
 
 
-def _scattered_writes(view: View) -> int:
+def _scattered_writes(view: MapView) -> int:
     height, width, depth = view.shape
     return height if view.strides[1] == depth * view.dtype.itemsize else height * width
 

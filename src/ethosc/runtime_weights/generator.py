@@ -18,7 +18,7 @@ from ethosu.vela import api
 from ethosu.vela import architecture_features as features
 from ethosu.vela import register_command_stream_generator as registers
 
-from ethosc.runtime_weights.operations import LookUp, View, WeightedSum
+from ethosc.runtime_weights.operations import LookUp, MapView, WeightedSum
 from ethosc.sim.kernels import round_up
 from ethosc.sim.memory import SHRAM, ByteRange
 from ethosc.sim.scaling import Rounding
@@ -119,7 +119,7 @@ def _range(span: ByteRange) -> Any:
     return api.NpuAddressRange(region, span.address, span.length)
 
 
-def _feature_map(view: View) -> Any:
+def _feature_map(view: MapView) -> Any:
     height, width, _ = view.shape
     result = api.NpuFeatureMap()
     result.data_type = api.NpuDataType[view.dtype.name.upper()]

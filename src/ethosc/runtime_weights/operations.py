@@ -12,7 +12,7 @@ from ethosc.sim.transfer import Transfer
 
 
 @dataclass(frozen=True)
-class View:
+class MapView:
     """Height x width x adjacent channels, in memory."""
 
     region: int
@@ -39,8 +39,8 @@ class Scaling:
 class LookUp:
     """Clamps, and then applies the table in the first slot."""
 
-    source: View
-    target: View
+    source: MapView
+    target: MapView
     low: int
     high: int
 
@@ -49,8 +49,8 @@ class LookUp:
 class WeightedSum:
     """A convolution whose kernel is as high as its source, with all outputs in one block."""
 
-    source: View
-    target: View
+    source: MapView
+    target: MapView
     weights: list[ByteRange]
     scales: list[ByteRange]
     """Like the weights, for each core."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ethosc.runtime_weights.operations import Scaling, View
+from ethosc.runtime_weights.operations import MapView, Scaling
 from ethosc.sim import Operation
 from ethosc.sim.feature_map import FeatureMap, Scalar
 from ethosc.sim.memory import ByteRange
@@ -18,11 +18,11 @@ from ethosc.sim.u55.pooling import U55Pooling, U55PoolingMode
 
 @dataclass(frozen=True)
 class Product:
-    left: View
+    left: MapView
     """Heads x rows x depth."""
-    right: View
+    right: MapView
     """Heads x columns x depth."""
-    result: View
+    result: MapView
     """Heads x rows x columns."""
     scaling: Scaling
     spare: ByteRange
@@ -81,8 +81,8 @@ def _column(first: Operation, second: Operation) -> Product | None:
     return Product(left, right, result, scaling, spare) if is_plain else None
 
 
-def _view(operand: FeatureMap | Scalar) -> View | None:
+def _view(operand: FeatureMap | Scalar) -> MapView | None:
     if isinstance(operand, Scalar) or operand.bricked or len(operand.blocks) > 1:
         return None
     region, address, _, (row, pixel, *_), dtype = operand.blocks[0]
-    return View(region, address, operand.shape, (row, pixel), dtype, operand.zero_point)
+    return MapView(region, address, operand.shape, (row, pixel), dtype, operand.zero_point)

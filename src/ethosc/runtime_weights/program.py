@@ -10,7 +10,7 @@ import numpy as np
 
 from ethosc.formats.payload import CONSTANTS
 from ethosc.runtime_weights.generator import Generator, scale_record
-from ethosc.runtime_weights.operations import LookUp, Scaling, Stage, View, WeightedSum
+from ethosc.runtime_weights.operations import LookUp, MapView, Scaling, Stage, WeightedSum
 from ethosc.runtime_weights.product import Product
 from ethosc.runtime_weights.weight_stream import (
     CODES,
@@ -152,8 +152,10 @@ class ProductWriter:
                     for read, written in _offsets(looped):
                         steps, places = (height[1], width[1]), (height[2], width[2])
                         yield LookUp(
-                            View(right.region, source + read, shape, steps, _INT8, tap.zero_point),
-                            View(spare.region, target + written, shape, places, _INT8),
+                            MapView(
+                                right.region, source + read, shape, steps, _INT8, tap.zero_point
+                            ),
+                            MapView(spare.region, target + written, shape, places, _INT8),
                             tap.low,
                             tap.high,
                         )
@@ -167,8 +169,8 @@ class ProductWriter:
             pixels, strides = (1, len(part.heads)), (part.pitch * len(part.heads), part.pitch)
             records = [scale_record(int(bias), 1, 0) for bias in biases]
             yield WeightedSum(
-                View(region, address + FIRST_WEIGHT, (*pixels, 1), strides, _UINT8),
-                View(region, address, (*pixels, len(gains)), strides, _INT16),
+                MapView(region, address + FIRST_WEIGHT, (*pixels, 1), strides, _UINT8),
+                MapView(region, address, (*pixels, len(gains)), strides, _INT16),
                 [add(self.generator.constant_weights(gains[i::cores])) for i in range(cores)],
                 [add(b"".join(records[i::cores])) for i in range(cores)],
                 _UNSCALED,

@@ -1,6 +1,5 @@
 """Reading a vela.ini: its text, its sections and their inheritance."""
 
-import codecs
 import configparser
 import importlib.util
 import os
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ethosc.errors import InputError
+from ethosc.text import decoded
 
 BUNDLED = "Arm/vela.ini"
 SYSTEM = "System_Config"
@@ -101,9 +101,6 @@ def _text(path: Path) -> str:
         raise InputError(f"cannot read the Vela configuration {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is not a vela.ini: it is larger than {MAX_FILE_BYTES >> 20} MiB")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    # Settings are ASCII, so bytes of a legacy code page can only be in comments.
-    return data.decode("utf-8-sig", errors="replace")
+    if (text := decoded(data)) is None:
+        raise InputError(f"{path} is not a vela.ini: it is not text")
+    return text

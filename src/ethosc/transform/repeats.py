@@ -50,7 +50,7 @@ def join_repeats(graph: ir.Graph, limits: Limits) -> ir.Graph:
             return ir.Repeat(down, across)(x)
         rows, columns = nearest_sampling(takes[1]), nearest_sampling(takes[2])
         if rows and columns and samples(x.shape, rows, columns, limits):
-            return ir.Sample(rows, columns, bilinear=False)(x)
+            return ir.ResizeAny(rows, columns, bilinear=False)(x)
         return None
 
     return rules(graph) if limits.resize else graph

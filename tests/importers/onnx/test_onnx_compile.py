@@ -152,3 +152,23 @@ def test_a_setting_that_is_given_as_a_number_is_no_input():
     source.verify([source.example_or_noise()])
     with pytest.raises(InputError, match="--input-value sr=NUMBER"):
         imported(detector(), shapes)
+
+
+def test_a_quantized_model_takes_nhwc_with_its_own_scale():
+    model = model_of(
+        """g (float[1, 3, 6, 6] image) => (float[] y)
+        <float s = {0.02}, int8 z = {0}, float t = {0.03}> {
+        levels = QuantizeLinear(image, s, z)
+        x = DequantizeLinear(levels, s, z)
+        real = DequantizeLinear(w, s)
+        c = Conv(x, real)
+        q = QuantizeLinear(c, t, z)
+        y = DequantizeLinear(q, t, z) }""",
+        w=(noise(4, 3, 3, 3) * 8).astype(np.int8),
+    )
+    image, loaded = (
+        noise(1, 3, 6, 6),
+        LoadedModel(ethosc.compile(model, input_layout="nhwc").tflite),
+    )
+    (got,), (wanted,) = loaded.run([image.transpose(0, 2, 3, 1)]), run_original(model, image)
+    assert np.abs(got - wanted).max() < 0.04

@@ -53,6 +53,21 @@ def test_a_float_file_is_calibrated():
     assert all(sqnr(*pair) > 25 for pair in played(content, result.tflite, 8))
 
 
+def test_asking_for_nhwc_changes_nothing_since_the_file_has_it():
+    content = excited()
+    result = ethosc.compile(content, input_layout="nhwc", output_layout="nhwc")
+    assert all(nearness(*pair) > 28 for pair in played(content, result.tflite, 4))
+
+
+def test_a_file_with_no_names_gets_a_test_vector():
+    model = unpack(excited())
+    for tensor in model.subgraphs[0].tensors:
+        tensor.name = None
+    assert "m_test_input0" in ethosc.compile(pack(model)).header(
+        "m", wrap="tflite", test_vector=True
+    )
+
+
 def test_weights_keep_their_levels():
     """One level of one input shows each weight in the output."""
     net = Net()

@@ -145,6 +145,12 @@ def test_int8_is_within_one_level(name):
     check(name, target=U85 if len(name) % 3 == 0 else U55)
 
 
+@pytest.mark.parametrize("target", [U55, U85])
+@pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"])
+def test_convolutions_round_as_the_reference_kernels_do(name, target):
+    check(name, target=target, levels=0)
+
+
 @pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "MEAN", "AVERAGE 3 2 0"])
 def test_uint8_with_weights_that_have_a_zero_point(name):
     check(name, "uint8")

@@ -19,7 +19,7 @@ from ethosc.graph.traits import Trait
 from ethosc.importers import builder
 from ethosc.importers.onnx import edges, files, ops
 from ethosc.importers.onnx.capture import DependsOnInputsError, capture
-from ethosc.importers.onnx.inputs import Input, example_of, resolve, value_in
+from ethosc.importers.onnx.inputs import GraphInput, example_of, resolve, value_in
 from ethosc.importers.onnx.reference import Reference
 from ethosc.importers.onnx.values import UnsupportedNodeError, constant
 from ethosc.importers.source import Source
@@ -56,7 +56,7 @@ def read(
     return Source(settle(graph), signature, lambda: reference, "ONNX Runtime", example)
 
 
-def to_model(model: onnx.ModelProto, inputs: Sequence[Input], fixed: dict[str, Any]) -> Model:
+def to_model(model: onnx.ModelProto, inputs: Sequence[GraphInput], fixed: dict[str, Any]) -> Model:
     """The inputs that are `fixed` are not read."""
     calls = {x.name: _input(x.spec) for x in inputs if not x.is_constant}
     given = calls | {name: constant(value) for name, value in fixed.items()}
@@ -79,7 +79,7 @@ def _input(spec: TensorSpec) -> Call:
 
 
 def _settings(
-    error: DependsOnInputsError, inputs: Sequence[Input], data: SampleReader, notes: list[str]
+    error: DependsOnInputsError, inputs: Sequence[GraphInput], data: SampleReader, notes: list[str]
 ) -> dict[str, np.ndarray]:
     """Values for small inputs that decide shapes or branches, such as a sample rate."""
     if any(call.ndim > 1 or call.numel() > MAX_SETTING for call in error.inputs):

@@ -25,7 +25,7 @@ from ethosc.importers.builder import MAX_ELEMENTS, MAX_NODES
 from ethosc.importers.onnx import values
 from ethosc.importers.onnx.files import nodes_in, subgraphs
 from ethosc.importers.onnx.ops.quantized import on_levels
-from ethosc.importers.onnx.registry import CONVERTERS, Node, NotConstantError
+from ethosc.importers.onnx.registry import CONVERTERS, NotConstantError, OnnxNode
 from ethosc.importers.onnx.values import UnsupportedNodeError
 from ethosc.ir import Origin, postorder
 from ethosc.messages import summary
@@ -111,7 +111,7 @@ class _Walker:
             return values.as_tensors(self.graph(graph, known.new_child(given)))
 
         try:
-            context = Node(node.op_type, self.opsets.get("", 0), readers, inputs, run)
+            context = OnnxNode(node.op_type, self.opsets.get("", 0), readers, inputs, run)
             if len(results := self.results(node, context)) < context.outputs:
                 name = node.output[context.outputs - 1]
                 raise UnsupportedNodeError(f"its output {name} is not supported")
@@ -135,7 +135,7 @@ class _Walker:
                 f"{summary(error)}"
             ) from error
 
-    def results(self, node: onnx.NodeProto, context: Node) -> Sequence[Any]:
+    def results(self, node: onnx.NodeProto, context: OnnxNode) -> Sequence[Any]:
         domain = "" if node.domain == "ai.onnx" else node.domain
         converter, inputs = CONVERTERS.get((domain, node.op_type)), context.given
         has_schema = domain in self.opsets and onnx.defs.has(

@@ -23,7 +23,7 @@ _OPEN = "?"
 
 
 @dataclass(frozen=True)
-class Input:
+class GraphInput:
     name: str
     element: int
     """ONNX's number for its type."""
@@ -58,7 +58,7 @@ class Input:
 
 def resolve(
     graph: onnx.GraphProto, example_inputs: Any, data: SampleReader, notes: list[str]
-) -> list[Input]:
+) -> list[GraphInput]:
     """Every input, with its shape."""
     weights = {x.name for x in graph.initializer}
     inputs = [_declared(x) for x in graph.input if x.name not in weights]
@@ -81,7 +81,9 @@ def resolve(
     return inputs
 
 
-def value_in(data: SampleReader, inputs: Sequence[Input], wanted: Input) -> np.ndarray | None:
+def value_in(
+    data: SampleReader, inputs: Sequence[GraphInput], wanted: GraphInput
+) -> np.ndarray | None:
     """The value of one input in the first sample, if there is data."""
     taken = [x.name for x in inputs if not x.is_constant]
     if (item := data.peek(len(taken))) is None:
@@ -90,13 +92,13 @@ def value_in(data: SampleReader, inputs: Sequence[Input], wanted: Input) -> np.n
     return np.resize(wanted.as_stored(part), wanted.spec.shape)
 
 
-def example_of(inputs: Sequence[Input]) -> tuple[torch.Tensor, ...] | None:
+def example_of(inputs: Sequence[GraphInput]) -> tuple[torch.Tensor, ...] | None:
     if any(x.value is None for x in inputs):
         return None
     return tuple(torch.tensor(x.value).to(x.spec.dtype) for x in inputs)
 
 
-def _declared(info: onnx.ValueInfoProto) -> Input:
+def _declared(info: onnx.ValueInfoProto) -> GraphInput:
     kind = info.type.tensor_type
     if not info.type.HasField("tensor_type"):
         raise CompileError(f"input {info.name} is not a tensor")
@@ -108,7 +110,7 @@ def _declared(info: onnx.ValueInfoProto) -> Input:
         x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else str(x.dim_param or _OPEN)
         for x in kind.shape.dim
     )
-    return Input(info.name, kind.elem_type, tuple(dims) if kind.HasField("shape") else None)
+    return GraphInput(info.name, kind.elem_type, tuple(dims) if kind.HasField("shape") else None)
 
 
 def _by_name(example_inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
@@ -132,7 +134,7 @@ def _is_shape(value: Any) -> bool:
     return isinstance(value, tuple | list) and all(type(size) is int for size in value)
 
 
-def _with_example(x: Input, given: Any) -> Input:
+def _with_example(x: GraphInput, given: Any) -> GraphInput:
     if _is_shape(given):
         x = replace(x, shape=tuple(given))
     elif isinstance(given, int | float):
@@ -145,7 +147,7 @@ def _with_example(x: Input, given: Any) -> Input:
     return x
 
 
-def _by_shared_names(inputs: Sequence[Input]) -> list[Input]:
+def _by_shared_names(inputs: Sequence[GraphInput]) -> list[GraphInput]:
     """Dimensions of one name have one size."""
     sizes = {
         name: size
@@ -154,7 +156,7 @@ def _by_shared_names(inputs: Sequence[Input]) -> list[Input]:
         if isinstance(name, str) and name != _OPEN
     }
 
-    def filled(x: Input) -> Input:
+    def filled(x: GraphInput) -> GraphInput:
         dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in x.declared or ()]
         if x.shape is not None or x.declared is None or None in dims:
             return x
@@ -163,7 +165,7 @@ def _by_shared_names(inputs: Sequence[Input]) -> list[Input]:
     return list(map(filled, inputs))
 
 
-def _with_batch_of_one(x: Input) -> Input:
+def _with_batch_of_one(x: GraphInput) -> GraphInput:
     if x.shape is not None or not x.declared:
         return x
     dims = [
@@ -175,7 +177,7 @@ def _with_batch_of_one(x: Input) -> Input:
     return replace(x, shape=sizes) if len(sizes) == len(dims) else x
 
 
-def _from_data(x: Input, part: Any, item: Item) -> Input:
+def _from_data(x: GraphInput, part: Any, item: Item) -> GraphInput:
     """The data may be one sample or a stack of them, and an image may have its channels last."""
     if isinstance(part, Image.Image):
         return x
@@ -195,7 +197,7 @@ def _from_data(x: Input, part: Any, item: Item) -> Input:
     return replace(x, shape=found)
 
 
-def _require_usable(x: Input) -> None:
+def _require_usable(x: GraphInput) -> None:
     if x.shape is None:
         sizes = ",".join(str(dim) if isinstance(dim, int) else "N" for dim in x.declared or "??")
         raise InputError(

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ethosc.errors import InputError
 from ethosc.importers.onnx import values
-from ethosc.importers.onnx.inputs import Input
+from ethosc.importers.onnx.inputs import GraphInput
 
 _FATAL_ONLY = 4
 
 
 class Reference:
     def __init__(
-        self, model: onnx.ModelProto, inputs: Sequence[Input], fixed: Mapping[str, np.ndarray]
+        self, model: onnx.ModelProto, inputs: Sequence[GraphInput], fixed: Mapping[str, np.ndarray]
     ) -> None:
         """`fixed` holds the values of the inputs that were compiled in."""
         # Its official builds report to their maker unless this is set before they load.

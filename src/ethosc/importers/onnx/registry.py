@@ -16,7 +16,7 @@ MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """What a converter knows of its node, beside the arguments."""
 
     op: str

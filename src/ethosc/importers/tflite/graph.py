@@ -16,15 +16,22 @@ import ethosc.importers.tflite.operators  # noqa: F401  (registers the converter
 from ethosc.errors import CompileError, InputError
 from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Encoding
-from ethosc.formats.tflite_schema import Storage
+from ethosc.formats.tflite_schema import StateKind
 from ethosc.graph.model import INPUT, Call, Model, Scope, aten, record
 from ethosc.graph.signature import Signature, State, TensorSpec, output_name
 from ethosc.graph.traits import Trait
 from ethosc.importers import builder
+from ethosc.importers.state import with_state
 from ethosc.importers.tflite.kept import KeptOperator, Operand, run_kept
-from ethosc.importers.tflite.node import CONVERTERS, ON_LEVELS, Node, NotConverted, qparams, rounded
+from ethosc.importers.tflite.node import (
+    CONVERTERS,
+    ON_LEVELS,
+    NotConverted,
+    TfliteNode,
+    qparams,
+    rounded,
+)
 from ethosc.importers.tflite.witness import Witness
-from ethosc.importers.torch.state import with_state
 from ethosc.ir import Origin
 from ethosc.messages import summary
 
@@ -49,7 +56,7 @@ class Importer:
         self._uses = Counter(i for x in self._main.operators for i in set(x.inputs))
         self._uses.update(self._main.outputs)
         self._first: dict[Hashable, Tensor] = {}
-        self._old: dict[Hashable, tuple[Call, Storage]] = {}
+        self._old: dict[Hashable, tuple[Call, StateKind]] = {}
         self._current: dict[Hashable, Any] = {}
         self._exposed: dict[int, Any] = {}
         self._open: set[int] = set()
@@ -133,7 +140,7 @@ class Importer:
         if tensor.isVariable:
             if graph is not self._main or self._uses[index] > 1:
                 raise InputError(f"variable {tflite_model.name_of(tensor)!r} is not one operator's")
-            return self._state(index, tensor, self._name(index), Storage.VARIABLE)
+            return self._state(index, tensor, self._name(index), StateKind.VARIABLE)
         if index not in values:
             if not tflite_model.is_constant(self._file, tensor):
                 if 0 in tensor.shape:
@@ -144,7 +151,7 @@ class Importer:
             values[index] = _constant(tensor, tflite_model.levels(self._file, tensor))
         return values[index]
 
-    def _state(self, key: Hashable, tensor: Any, name: str, storage: Storage) -> Any:
+    def _state(self, key: Hashable, tensor: Any, name: str, storage: StateKind) -> Any:
         if key not in self._current:
             name = _distinct([*(old.name for old, _ in self._old.values()), name or "state"])[-1]
             self._current[key] = self._entering(tensor, name, "state")
@@ -155,7 +162,7 @@ class Importer:
         main = self._main
         operator = main.operators[position]
         name = tflite_model.operator_name(self._file, operator)
-        self._scope = Scope(Origin(label, name), ((label, name),))
+        self._scope = Scope(Origin(label, name), ((label, name),), double_round="CONV" in name)
         if name not in _VARIABLE_OPERATORS:
             self.positions[self._scope.origin] = position
         if self._fold(name, operator):
@@ -190,7 +197,7 @@ class Importer:
         return [self._value(graph, values, index) for index in graph.outputs]
 
     def _convert(self, graph: Any, operator: Any, values: dict[int, Any]) -> None:
-        node, is_main = Node(self._file, graph, operator, self._run), graph is self._main
+        node, is_main = TfliteNode(self._file, graph, operator, self._run), graph is self._main
         if not is_main and (count := self._count + 1) > MAX_OPERATORS:
             raise NotConverted(f"unrolled, it has over {MAX_OPERATORS:,} operators")
         self._count = self._count if is_main else count
@@ -215,7 +222,7 @@ class Importer:
             self._current[operator.inputs[position]] = x.attribute(self._scope)
         return None
 
-    def _results(self, node: Node, operands: list[Any]) -> list[Any]:
+    def _results(self, node: TfliteNode, operands: list[Any]) -> list[Any]:
         operator, tensors = node.operator, node.graph.tensors
         if tflite_model.is_custom(self._file, operator):
             raise NotConverted("it is a custom operator")
@@ -255,7 +262,7 @@ class Importer:
                 f"ethosc does not know this form of it ({summary(error)})"
             ) from error
 
-    def _quantize_in_place(self, node: Node, x: Any) -> bool:
+    def _quantize_in_place(self, node: TfliteNode, x: Any) -> bool:
         """A float tensor that is only ever quantized is made so from the start."""
         is_float = Encoding.of(node.tensor(0)).dtype == "float32" and isinstance(x, Call)
         if not is_float or x.quant or not node.out.scale or self._uses[node.operator.inputs[0]] > 1:
@@ -266,7 +273,9 @@ class Importer:
         self.tensors[x] = node.operator.outputs[0]
         return True
 
-    def _access_variable(self, node: Node, operands: list[Any], values: dict[int, Any]) -> None:
+    def _access_variable(
+        self, node: TfliteNode, operands: list[Any], values: dict[int, Any]
+    ) -> None:
         options, outputs = node.options, node.operator.outputs
         if node.name == "VAR_HANDLE":
             values[outputs[0]] = options.container or b"", options.sharedName or b""
@@ -285,7 +294,7 @@ class Importer:
             tensor, name = node.graph.tensors[outputs[0]], operands[0][1].decode(errors="replace")
             if node.graph is self._main and outputs[0] in self._seen:
                 tensor.shape = list(self._seen[outputs[0]].shape)
-            values[outputs[0]] = self._state(operands[0], tensor, name, Storage.RESOURCE)
+            values[outputs[0]] = self._state(operands[0], tensor, name, StateKind.RESOURCE)
 
     def _keep(self, position: int) -> None:
         main, reason = self._main, self.kept[position]
@@ -326,7 +335,10 @@ class Importer:
             x.quant, x.unsigned = qparams(operand.encoding), _is_unsigned(operand.encoding)
             x.attribute(scope)
             if index in variables:
-                self._current[index], self._old[index] = x, (self._old[index][0], Storage.OPERATOR)
+                self._current[index], self._old[index] = (
+                    x,
+                    (self._old[index][0], StateKind.OPERATOR),
+                )
             else:
                 self._values[index], self.tensors[x] = x, index
 
@@ -340,7 +352,7 @@ class Importer:
             index: Call(INPUT, (), {}, x.shape, x.dtype, scope=self._scope, quant=x.quant)
             for index, x in given.items()
         }
-        node = Node(self._file, self._main, operator, self._run)
+        node = TfliteNode(self._file, self._main, operator, self._run)
         operands = [
             fresh.get(i) or self._value(self._main, self._values, i) for i in operator.inputs
         ]

@@ -14,7 +14,7 @@ from ethosc.formats.tflite_model import Encoding
 from ethosc.graph.model import Model
 from ethosc.importers.tflite.witness import real, stored
 from ethosc.ir import Shape
-from ethosc.runtime.litert import Interpreter
+from ethosc.runtime.litert import LiteRtModel
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class KeptOperator:
     """In ATen ops, for a .pte."""
 
     @cached_property
-    def interpreter(self) -> Interpreter:
+    def interpreter(self) -> LiteRtModel:
         assert self.alone
-        return Interpreter(self.alone)
+        return LiteRtModel(self.alone)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self))

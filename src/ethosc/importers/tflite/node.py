@@ -71,7 +71,7 @@ def integers(x: Any) -> Any:
 
 
 @dataclass
-class Node:
+class TfliteNode:
     model: Any
     graph: Any
     operator: Any

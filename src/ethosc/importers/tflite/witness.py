@@ -13,7 +13,7 @@ from torch import Tensor
 from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Encoding
 from ethosc.graph.model import Call
-from ethosc.runtime.litert import Interpreter, LiteRtError
+from ethosc.runtime.litert import LiteRtError, LiteRtModel
 
 if TYPE_CHECKING:
     from ethosc.importers.tflite.graph import Importer
@@ -45,7 +45,7 @@ class Witness:
         random, made = np.random.default_rng(0), (i for x in graph.operators for i in x.outputs)
         wanted = [i for i in (*graph.inputs, *made) if self._encodings[i].is_numeric]
         wanted = [i for i in dict.fromkeys(wanted) if 0 not in graph.tensors[i].shape]
-        interpreter = Interpreter(self._content, keeps_all=True)
+        interpreter = LiteRtModel(self._content, keeps_all=True)
         self.calls: list[dict[int, np.ndarray]] = []
         """For a few calls in a row, what each tensor of the main graph held."""
         for number in range(STATEFUL_CALLS if has_state else 1):
@@ -58,7 +58,7 @@ class Witness:
         self.example = tuple(self._real(index, self.calls[0]) for index in graph.inputs)
 
     def start(self) -> Callable[[Sequence[Tensor]], list[Any]]:
-        graph, interpreter = self._graph, Interpreter(self._content)
+        graph, interpreter = self._graph, LiteRtModel(self._content)
 
         def run(inputs: Sequence[Tensor]) -> list[Any]:
             given = dict(zip(graph.inputs, map(self._levels, graph.inputs, inputs), strict=True))
@@ -126,7 +126,7 @@ def _unknown_operators(model: Any) -> list[int]:
     for position, operator in enumerate(model.subgraphs[0].operators):
         if tflite_model.is_custom(model, operator):
             try:
-                Interpreter(tflite_model.single_operator(model, position)[0]).run({}, [])
+                LiteRtModel(tflite_model.single_operator(model, position)[0]).run({}, [])
             except LiteRtError:
                 found.append(position)
     return found

@@ -25,6 +25,7 @@ from ethosc.graph.model import (
     leaves,
 )
 from ethosc.importers import builder
+from ethosc.importers.state import separated, with_state
 from ethosc.importers.torch import mutation, state
 from ethosc.importers.torch.scopes import read_scope
 from ethosc.importers.torch.specs import shape_of
@@ -62,9 +63,9 @@ def capture(program: ExportedProgram) -> tuple[Model, list[Tensor]]:
     pairs = list(zip(results, program.graph_signature.output_specs, strict=True))
     outputs = [x for x, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
     updates = {old[spec.target]: x for x, spec in pairs if spec.target in old}
-    model = settle(builder.within_limits(state.with_state(inputs, outputs, updates)))
+    model = settle(builder.within_limits(with_state(inputs, outputs, updates)))
     initial = [stored[call.name].clone() for call in model.inputs[len(inputs) :]]
-    return state.separated(model, len(initial)), initial
+    return separated(model, len(initial)), initial
 
 
 def capture_trainable(
@@ -81,8 +82,8 @@ def capture_trainable(
     variables = mutation.state_attributes(module)
     old = {name: state.state_input(name, operator.attrgetter(name)(module)) for name in variables}
     tracer = _Tracer(trainable=True, resized=shapes is not None, variables=old)
-    model = state.with_state(inputs, tracer.graph(module, arguments), tracer.updates)
-    model = state.separated(model, len(model.inputs) - len(inputs))
+    model = with_state(inputs, tracer.graph(module, arguments), tracer.updates)
+    model = separated(model, len(model.inputs) - len(inputs))
     return builder.within_limits(model), tracer.shapes
 
 

@@ -35,6 +35,8 @@ def _template(ctx: Context, x: Any, weight: Any, bias: Any, groups: int) -> Conv
         raise Unsupported("its weights are computed at run time")
     levels, offsets, requant = weigh(x.quant, ctx.weights or nearest_weights(weight, bias), ctx.out)
     weights = np.moveaxis(levels, 1, -1)
+    if ctx.double_round and x.dtype is ctx.out.dtype is ir.INT8:
+        requant = replace(requant, double_round=True)
     return Conv(Span(), Span(), weights, offsets, groups, x.quant.zero_point, requant)
 
 

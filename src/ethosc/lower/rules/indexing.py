@@ -34,13 +34,16 @@ _READS = Trait.SELECTS | Trait.INTEGERS | Trait.LOOKS_UP
 _WRITES = Trait.JOINS | Trait.INTEGERS | Trait.LOOKS_UP
 
 
-@lowers(aten.embedding.default, traits=Trait.INTEGERS | Trait.LOOKS_UP, needs="gather")
+@lowers(aten.embedding.default, traits=Trait.INTEGERS | Trait.LOOKS_UP)
 def embedding(ctx: Context, table: Value | np.ndarray, indices: Any, *_: Any) -> Value:
-    """int64 indices are cast to int32 on the CPU."""
+    """int64 indices are cast to int32 on the CPU. Computed indices need a U85."""
     table = _stored(ctx, table)
     if not isinstance(indices, Value):
         return index_select(ctx, table, 0, indices)
-    return table.moved(ir.Gather(), ir.reshape(indices.node, -1)).reshape(*ctx.shape)
+    if not ctx.limits.gather:
+        raise Unsupported("this chip cannot gather")
+    places = _valid(indices, table.shape[0], wraps=True)
+    return table.moved(ir.Gather(), ir.reshape(places, -1)).reshape(*ctx.shape)
 
 
 @lowers(aten.index_select.default, traits=_READS)

@@ -48,11 +48,12 @@ def _steps_in_one(x: Value) -> int:
 
 @lowers(aten.softmax.int, traits=Trait.SOFTMAX)
 def softmax(ctx: Context, x: Value, dim: int, dtype: Any) -> Value:
-    _, powers, sums, most = _exponentials(x, axes_of(x, dim))
-    cap = min(1.0, HEADROOM * ctx.out.high) if ctx.out.high > 0 else 1.0
-    share = of_total(
-        sums, _steps_in_one(sums), most, np.reciprocal, QParams.covering(0, cap, INT16)
-    )
+    _, powers, sums, most = _exponentials(x, axes := axes_of(x, dim))
+    # Scores of a narrow range cannot sum to as little as 1.
+    least = max(0.99 * count_of(x, axes) * math.exp(x.quant.low - x.quant.high), 1)
+    cap = min(1 / least, HEADROOM * ctx.out.high if ctx.out.high > 0 else 1.0)
+    steps = int(least * _steps_in_one(sums))
+    share = of_total(sums, steps, most, np.reciprocal, QParams.covering(0, cap, INT16))
     return multiply(powers, share, ctx.out)
 
 

@@ -126,7 +126,7 @@ def _interpolate(ctx: Context, x: Value, bands: dict[int, Band]) -> Value | None
         return None
     op: ir.Resize = ir.Interpolate(rows.count // x.shape[2], columns.count // x.shape[3])
     if op.samplings(pixels.shape) != (rows, columns):
-        op = ir.Sample(rows, columns, bilinear=True)
+        op = ir.ResizeAny(rows, columns, bilinear=True)
     if ctx.out.low <= x.quant.low + ctx.out.scale and ctx.out.high >= x.quant.high - ctx.out.scale:
         pixels = convert(pixels, ctx.out)
     elif x.quant.scale > MAX_COARSER * ctx.out.scale:

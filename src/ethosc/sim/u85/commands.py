@@ -11,7 +11,7 @@ from ethosc.sim.u85.convolution import MatrixProduct, U85Convolution
 from ethosc.sim.u85.dma import decode_transfer
 from ethosc.sim.u85.elementwise import U85Elementwise
 from ethosc.sim.u85.pooling import U85Pooling
-from ethosc.sim.u85.resize import Resize
+from ethosc.sim.u85.resize import U85Resize
 
 _BRANCH = HAS_PAYLOAD | 0x100
 
@@ -42,7 +42,7 @@ def decode_work(code: int, parameter: int, registers: Registers, hardware: Hardw
         case Opcode.ELEMENTWISE:
             return U85Elementwise.decode(registers, parameter)
         case Opcode.RESIZE:
-            return Resize.decode(registers, parameter)
+            return U85Resize.decode(registers, parameter)
         case Opcode.DMA_START:
             return decode_transfer(registers)
     name = "a branch" if code == _BRANCH else f"the command {code:#06x}"

@@ -20,7 +20,7 @@ _FRACTION_BITS = 16
 
 
 @dataclass(slots=True)
-class Sampling:
+class U85Sampling:
     """Along one axis, output i lies at (i * step + offset) / unit in the input."""
 
     count: int
@@ -29,7 +29,7 @@ class Sampling:
     unit: int
 
     @classmethod
-    def decode(cls, registers: Registers, axis: str, count: int) -> Sampling:
+    def decode(cls, registers: Registers, axis: str, count: int) -> U85Sampling:
         unit = (registers[f"RESIZE_{axis}_SCALE_N_M1"] & 0x7FF) + 1
         steps, offset = registers[f"RESIZE_{axis}"], registers[f"RESIZE_{axis}_OFFSET"]
         step = (steps >> 32 & 0xF) * unit + (steps & 0x7FF)
@@ -46,16 +46,16 @@ class Sampling:
 
 
 @dataclass(slots=True)
-class Resize:
+class U85Resize:
     bilinear: bool
     input: FeatureMap
-    rows: Sampling
-    columns: Sampling
+    rows: U85Sampling
+    columns: U85Sampling
     scale: ScaleRegister
     output: U85Output
 
     @classmethod
-    def decode(cls, registers: Registers, parameter: int) -> Resize:
+    def decode(cls, registers: Registers, parameter: int) -> U85Resize:
         if parameter not in (_BILINEAR, _NEAREST) or registers["IFM_UPSCALE"]:
             raise SimulationError(f"resize mode {parameter} is not modelled")
         height, width, depth = output_shape(registers)
@@ -65,8 +65,8 @@ class Resize:
         return cls(
             parameter == _BILINEAR,
             map_in_memory(registers, "IFM", shape, widest=2),
-            Sampling.decode(registers, "Y", height),
-            Sampling.decode(registers, "X", width),
+            U85Sampling.decode(registers, "Y", height),
+            U85Sampling.decode(registers, "X", width),
             global_scale(registers),
             U85Output.decode(registers),
         )

@@ -52,7 +52,7 @@ def chain_in_written_shape(node: Node, uses: Uses) -> Node | None:
     if any(x.shape != node.shape for x in node.inputs):
         return None
     for chained, other in node.inputs, node.inputs[::-1]:
-        while isinstance(other.op, ir.Reshape | ir.Rescale):
+        while isinstance(other.op, FUSED):
             other = other.inputs[0]
         shape = other.shape
         if not other.inputs or _bricks(shape) <= _bricks(node.shape):

@@ -11,13 +11,20 @@ from ethosc.graph.model import Call, aten, leaves
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import axis_of, reshape
 from ethosc.importers.onnx.ops.shapes import pieces, sizes_of
-from ethosc.importers.onnx.registry import Node, NotConstantError, converts, known, number, numbers
+from ethosc.importers.onnx.registry import (
+    NotConstantError,
+    OnnxNode,
+    converts,
+    known,
+    number,
+    numbers,
+)
 from ethosc.importers.onnx.values import UnsupportedNodeError
 from ethosc.ir import postorder
 
 
 @converts("If", takes_constants=True)
-def _if(node: Node, condition: Any, *, then_branch: Any, else_branch: Any) -> Any:
+def _if(node: OnnxNode, condition: Any, *, then_branch: Any, else_branch: Any) -> Any:
     """If the condition depends on the data, both branches are computed."""
     if not isinstance(condition, Call) or _is_setting(condition):
         return tuple(node.run(then_branch if number(condition) else else_branch, []))
@@ -40,7 +47,7 @@ def _stacked(steps: list[Any], axis: int = 0) -> Any:
 
 
 @converts("Loop", takes_constants=True)
-def _loop(node: Node, limit: Any = None, condition: Any = None, *state: Any, body: Any) -> Any:
+def _loop(node: OnnxNode, limit: Any = None, condition: Any = None, *state: Any, body: Any) -> Any:
     """The number of steps must not depend on the data."""
     count, carried, rows = number(limit), list(state), []
     going = torch.tensor(True) if condition is None else condition
@@ -55,7 +62,7 @@ def _loop(node: Node, limit: Any = None, condition: Any = None, *state: Any, bod
 
 @converts("Scan", takes_constants=True)
 def _scan(
-    node: Node, *inputs: Any, body: Any, num_scan_inputs: int, scan_input_axes: Any = (),
+    node: OnnxNode, *inputs: Any, body: Any, num_scan_inputs: int, scan_input_axes: Any = (),
     scan_input_directions: Any = (), scan_output_axes: Any = (), scan_output_directions: Any = (),
 ) -> Any:  # fmt: skip
     count = len(inputs) - num_scan_inputs
@@ -71,35 +78,35 @@ def _scan(
 
 
 @converts("SequenceConstruct", "SequenceEmpty", takes_constants=True)
-def _sequence(node: Node, *items: Any, dtype: int = 0) -> Any:
+def _sequence(node: OnnxNode, *items: Any, dtype: int = 0) -> Any:
     return list(items)
 
 
 @converts("SequenceAt")
-def _sequence_at(node: Node, items: list[Any], position: Any) -> Any:
+def _sequence_at(node: OnnxNode, items: list[Any], position: Any) -> Any:
     return items[number(position)]
 
 
 @converts("SequenceLength")
-def _sequence_length(node: Node, items: list[Any]) -> Any:
+def _sequence_length(node: OnnxNode, items: list[Any]) -> Any:
     return torch.tensor(len(items))
 
 
 @converts("SequenceInsert")
-def _sequence_insert(node: Node, items: list[Any], x: Any, position: Any = None) -> Any:
+def _sequence_insert(node: OnnxNode, items: list[Any], x: Any, position: Any = None) -> Any:
     at = number(position, len(items))
     return [*items[:at], x, *items[at:]]
 
 
 @converts("SequenceErase")
-def _sequence_erase(node: Node, items: list[Any], position: Any = None) -> Any:
+def _sequence_erase(node: OnnxNode, items: list[Any], position: Any = None) -> Any:
     at = axis_of(number(position, -1), len(items))
     return [*items[:at], *items[at + 1 :]]
 
 
 @converts("SplitToSequence")
 def _split_to_sequence(
-    node: Node, x: Any, split: Any = None, *, axis: int = 0, keepdims: int = 1
+    node: OnnxNode, x: Any, split: Any = None, *, axis: int = 0, keepdims: int = 1
 ) -> Any:
     if split is None and not keepdims:
         return list(call(aten.unbind.int, x, axis))
@@ -109,5 +116,5 @@ def _split_to_sequence(
 
 
 @converts("ConcatFromSequence")
-def _concat_from_sequence(node: Node, items: list[Any], *, axis: int, new_axis: int = 0) -> Any:
+def _concat_from_sequence(node: OnnxNode, items: list[Any], *, axis: int, new_axis: int = 0) -> Any:
     return call(aten.stack.default if new_axis else aten.cat.default, leaves(items), axis)

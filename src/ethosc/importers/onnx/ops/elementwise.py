@@ -12,7 +12,7 @@ from ethosc.graph.model import Call, aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import add, cast, div, is_float, mul, operand, reshape, sub
 from ethosc.importers.onnx.ops.norms import centred_norm
-from ethosc.importers.onnx.registry import Node, converts, number
+from ethosc.importers.onnx.registry import OnnxNode, converts, number
 from ethosc.importers.onnx.values import element_type, torch_type
 
 _UNARY = {
@@ -38,38 +38,38 @@ _ARITHMETIC = {"Add": add, "Sum": add, "Sub": sub, "Mul": mul}
 
 
 @converts(*_UNARY)
-def _unary(node: Node, x: Any) -> Any:
+def _unary(node: OnnxNode, x: Any) -> Any:
     return call(_UNARY[node.op].default, x)
 
 
 @converts(*_BINARY)
-def _binary(node: Node, a: Any, b: Any) -> Any:
+def _binary(node: OnnxNode, a: Any, b: Any) -> Any:
     return call(_BINARY[node.op], a, b)
 
 
 @converts(*_COMPARISONS)
-def _compare(node: Node, a: Any, b: Any) -> Any:
+def _compare(node: OnnxNode, a: Any, b: Any) -> Any:
     op, b = _COMPARISONS[node.op], operand(b, a)
     return call(op.Tensor if isinstance(b, Call | Tensor) else op.Scalar, a, b)
 
 
 @converts(*_ARITHMETIC)
-def _arithmetic(node: Node, *terms: Any) -> Any:
+def _arithmetic(node: OnnxNode, *terms: Any) -> Any:
     return functools.reduce(_ARITHMETIC[node.op], terms)
 
 
 @converts("Div")
-def _div(node: Node, a: Any, b: Any) -> Any:
+def _div(node: OnnxNode, a: Any, b: Any) -> Any:
     return centred_norm(div(a, b))
 
 
 @converts("Mean")
-def _mean(node: Node, *terms: Any) -> Any:
+def _mean(node: OnnxNode, *terms: Any) -> Any:
     return div(functools.reduce(add, terms), len(terms))
 
 
 @converts("Max", "Min")
-def _extreme(node: Node, *terms: Any) -> Any:
+def _extreme(node: OnnxNode, *terms: Any) -> Any:
     def pair(a: Any, b: Any) -> Any:
         a, b = (b, a) if isinstance(a, Tensor) else (a, b)
         if isinstance(limit := operand(b, a), Call | Tensor):
@@ -82,25 +82,25 @@ def _extreme(node: Node, *terms: Any) -> Any:
 
 
 @converts("Pow")
-def _pow(node: Node, x: Any, exponent: Any) -> Any:
+def _pow(node: OnnxNode, x: Any, exponent: Any) -> Any:
     exponent = operand(exponent, x)
     op = aten.pow.Tensor_Tensor if isinstance(exponent, Call | Tensor) else aten.pow.Tensor_Scalar
     return cast(call(op, x, exponent), x.dtype)
 
 
 @converts("Mod")
-def _mod(node: Node, a: Any, b: Any, *, fmod: int = 0) -> Any:
+def _mod(node: OnnxNode, a: Any, b: Any, *, fmod: int = 0) -> Any:
     return call(aten.fmod.Tensor if fmod else aten.remainder.Tensor, a, b)
 
 
 @converts("BitShift")
-def _bit_shift(node: Node, a: Any, b: Any, *, direction: str) -> Any:
+def _bit_shift(node: OnnxNode, a: Any, b: Any, *, direction: str) -> Any:
     op = aten.bitwise_left_shift if direction == "LEFT" else aten.bitwise_right_shift
     return call(op.Tensor, a, b)
 
 
 @converts("Where")
-def where(node: Node, mask: Any, a: Any, b: Any) -> Any:
+def where(node: OnnxNode, mask: Any, a: Any, b: Any) -> Any:
     if isinstance(mask, Tensor) and (mask.all() or not mask.any()):
         shape = torch.broadcast_shapes(mask.shape, a.shape, b.shape)
         return call(aten.expand.default, a if mask.all() else b, list(shape))
@@ -108,7 +108,7 @@ def where(node: Node, mask: Any, a: Any, b: Any) -> Any:
 
 
 @converts("Clip")
-def clip(node: Node, x: Any, low: Any = None, high: Any = None) -> Any:
+def clip(node: OnnxNode, x: Any, low: Any = None, high: Any = None) -> Any:
     if low is None and high is None:
         return x
     if isinstance(low, Call) or isinstance(high, Call):
@@ -117,30 +117,32 @@ def clip(node: Node, x: Any, low: Any = None, high: Any = None) -> Any:
 
 
 @converts("Cast")
-def _cast(node: Node, x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+def _cast(node: OnnxNode, x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     return cast(x, torch_type(to))
 
 
 @converts("CastLike", takes_constants=True)
-def _cast_like(node: Node, x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
+def _cast_like(
+    node: OnnxNode, x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up"
+) -> Any:
     is_constant = isinstance(like, Tensor)
     return cast(x, torch_type(element_type(node.given[1])) if is_constant else like.dtype)
 
 
 @converts("IsInf")
-def _is_inf(node: Node, x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+def _is_inf(node: OnnxNode, x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
     if detect_negative == detect_positive:
         return call(aten.isinf.default, x) if detect_positive else torch.zeros(x.shape).bool()
     return call(aten.eq.Scalar, x, torch.inf if detect_positive else -torch.inf)
 
 
 @converts("LeakyRelu")
-def leaky_relu(node: Node, x: Any, *, alpha: float = 0.01) -> Any:
+def leaky_relu(node: OnnxNode, x: Any, *, alpha: float = 0.01) -> Any:
     return call(aten.leaky_relu.default, x, alpha)
 
 
 @converts("PRelu")
-def _prelu(node: Node, x: Any, slope: Any) -> Any:
+def _prelu(node: OnnxNode, x: Any, slope: Any) -> Any:
     sizes = (1,) * (x.ndim - slope.ndim) + tuple(slope.shape)
     if is_float(x) and (slope.numel() == 1 or sizes[1:2] == (slope.numel(),)):
         return call(aten.prelu.default, x, reshape(slope, -1))
@@ -148,35 +150,35 @@ def _prelu(node: Node, x: Any, slope: Any) -> Any:
 
 
 @converts("Elu")
-def _elu(node: Node, x: Any, *, alpha: float = 1.0) -> Any:
+def _elu(node: OnnxNode, x: Any, *, alpha: float = 1.0) -> Any:
     return call(aten.elu.default, x, alpha)
 
 
 @converts("Selu")
-def _selu(node: Node, x: Any, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Any:
+def _selu(node: OnnxNode, x: Any, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Any:
     return call(aten.elu.default, x, alpha, gamma)
 
 
 @converts("Celu")
-def _celu(node: Node, x: Any, *, alpha: float = 1.0) -> Any:
+def _celu(node: OnnxNode, x: Any, *, alpha: float = 1.0) -> Any:
     return call(aten.celu.default, x, alpha)
 
 
 @converts("Gelu")
-def gelu(node: Node, x: Any, *, approximate: str = "none") -> Any:
+def gelu(node: OnnxNode, x: Any, *, approximate: str = "none") -> Any:
     return call(aten.gelu.default, x, approximate=approximate)
 
 
 @converts("HardSigmoid")
-def hard_sigmoid(node: Node, x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+def hard_sigmoid(node: OnnxNode, x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
     return call(aten.clamp.default, add(mul(x, alpha), beta), 0, 1)
 
 
 @converts("ThresholdedRelu")
-def _thresholded_relu(node: Node, x: Any, *, alpha: float = 1.0) -> Any:
+def _thresholded_relu(node: OnnxNode, x: Any, *, alpha: float = 1.0) -> Any:
     return call(aten.threshold.default, x, alpha, 0)
 
 
 @converts("Softsign")
-def _softsign(node: Node, x: Any) -> Any:
+def _softsign(node: OnnxNode, x: Any) -> Any:
     return div(x, add(call(aten.abs.default, x), 1))

@@ -9,7 +9,7 @@ from ethosc.graph.model import aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops import elementwise, layers, norms
 from ethosc.importers.onnx.ops.common import add, move, mul
-from ethosc.importers.onnx.registry import MICROSOFT, Node, converts
+from ethosc.importers.onnx.registry import MICROSOFT, OnnxNode, converts
 from ethosc.importers.onnx.values import UnsupportedNodeError
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
@@ -31,7 +31,7 @@ def _activated(x: Any, activation: str, *parameters: float) -> Any:
 
 @converts("FusedConv", domain=MICROSOFT)
 def _conv(
-    node: Node, x: Any, weight: Any, bias: Any = None, residual: Any = None, *,
+    node: OnnxNode, x: Any, weight: Any, bias: Any = None, residual: Any = None, *,
     activation: str = "", activation_params: Any = (), **window: Any,
 ) -> Any:  # fmt: skip
     result = layers.conv(node, x, weight, bias, **window)
@@ -41,7 +41,7 @@ def _conv(
 
 @converts("FusedGemm", domain=MICROSOFT)
 def _gemm(
-    node: Node, *inputs: Any, activation: str = "", activation_alpha: float = 0.0,
+    node: OnnxNode, *inputs: Any, activation: str = "", activation_alpha: float = 0.0,
     activation_beta: float = 0.0, **attributes: Any,
 ) -> Any:  # fmt: skip
     result = layers.gemm(node, *inputs, **attributes)
@@ -50,7 +50,7 @@ def _gemm(
 
 @converts("FusedMatMul", domain=MICROSOFT)
 def _matmul(
-    node: Node, a: Any, b: Any, *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
+    node: OnnxNode, a: Any, b: Any, *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
     transBatchA: int = 0, transBatchB: int = 0,
 ) -> Any:  # fmt: skip
     a, b = move(a, 0, -2) if transBatchA else a, move(b, 0, -2) if transBatchB else b
@@ -59,19 +59,19 @@ def _matmul(
 
 
 @converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
-def _gelu(node: Node, x: Any, bias: Any = None) -> Any:
+def _gelu(node: OnnxNode, x: Any, bias: Any = None) -> Any:
     x = x if bias is None else add(x, bias)
     return elementwise.gelu(node, x, approximate="tanh" if node.op == "FastGelu" else "none")
 
 
 @converts("QuickGelu", domain=MICROSOFT)
-def _quick_gelu(node: Node, x: Any, *, alpha: float = 1.702) -> Any:
+def _quick_gelu(node: OnnxNode, x: Any, *, alpha: float = 1.702) -> Any:
     return mul(x, call(aten.sigmoid.default, mul(x, alpha)))
 
 
 @converts("SkipLayerNormalization", domain=MICROSOFT)
 def _skip_layer_norm(
-    node: Node, x: Any, skip: Any, scale: Any, shift: Any = None, bias: Any = None, *,
+    node: OnnxNode, x: Any, skip: Any, scale: Any, shift: Any = None, bias: Any = None, *,
     epsilon: float = 1e-12,
 ) -> Any:  # fmt: skip
     total = add(x if bias is None else add(x, bias), skip)

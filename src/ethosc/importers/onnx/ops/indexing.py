@@ -23,7 +23,7 @@ from ethosc.importers.onnx.ops.common import (
     reshape,
     take,
 )
-from ethosc.importers.onnx.registry import Node, converts, known, number
+from ethosc.importers.onnx.registry import OnnxNode, converts, known, number
 from ethosc.importers.onnx.values import UnsupportedNodeError
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
@@ -37,7 +37,7 @@ def _from_start(indices: Any, size: int) -> Any:
 
 
 @converts("Gather", moves_levels=True)
-def _gather(node: Node, x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather(node: OnnxNode, x: Any, indices: Any, *, axis: int = 0) -> Any:
     """Indices into a constant table, if they are computed, must not be negative."""
     axis = axis_of(axis, x.ndim)
     shape = *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
@@ -50,7 +50,7 @@ def _gather(node: Node, x: Any, indices: Any, *, axis: int = 0) -> Any:
 
 
 @converts("GatherElements", moves_levels=True)
-def _gather_elements(node: Node, x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather_elements(node: OnnxNode, x: Any, indices: Any, *, axis: int = 0) -> Any:
     return call(aten.gather.default, x, axis, _from_start(indices, x.shape[axis]))
 
 
@@ -64,7 +64,7 @@ def _rows(indices: Any, sizes: tuple[int, ...]) -> Any:
 
 
 @converts("GatherND", moves_levels=True)
-def _gather_nd(node: Node, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+def _gather_nd(node: OnnxNode, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     depth, batches = batch_dims + indices.shape[-1], math.prod(x.shape[:batch_dims])
     sizes, rest = tuple(x.shape[batch_dims:depth]), x.shape[depth:]
     rows = reshape(_rows(indices, sizes), batches, -1)
@@ -102,13 +102,15 @@ def _scattered(x: Any, axis: int, indices: Any, updates: Any, reduction: str) ->
 
 @converts("ScatterElements")
 def _scatter_elements(
-    node: Node, x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
+    node: OnnxNode, x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
 ) -> Any:
     return _scattered(x, axis, _from_start(indices, x.shape[axis]), updates, reduction)
 
 
 @converts("ScatterND")
-def _scatter_nd(node: Node, x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+def _scatter_nd(
+    node: OnnxNode, x: Any, indices: Any, updates: Any, *, reduction: str = "none"
+) -> Any:
     depth = indices.shape[-1]
     width = math.prod(x.shape[depth:])
     rows = reshape(_rows(indices, tuple(x.shape[:depth])), -1, 1)
@@ -124,7 +126,7 @@ def _scatter_nd(node: Node, x: Any, indices: Any, updates: Any, *, reduction: st
 
 
 @converts("OneHot")
-def _one_hot(node: Node, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+def _one_hot(node: OnnxNode, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
     require_small([depth := int(number(depth))])
     column, classes = reshape(cast(indices, torch.int64), *indices.shape, 1), torch.arange(depth)
     hits = (call(aten.eq.Tensor, column, each) for each in (classes, classes - depth))
@@ -134,7 +136,7 @@ def _one_hot(node: Node, indices: Any, depth: Any, values: Any, *, axis: int = -
 
 @converts("ReverseSequence", moves_levels=True)
 def _reverse_sequence(
-    node: Node, x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0
+    node: OnnxNode, x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Any:
     times = along(torch.arange(x.shape[time_axis]), time_axis, x.ndim)
     ends = along(known(lengths), batch_axis, x.ndim)
@@ -144,7 +146,7 @@ def _reverse_sequence(
 
 @converts("GridSample")
 def _grid_sample(
-    node: Node, x: Any, grid: Any, *, mode: str = "linear", padding_mode: str = "zeros",
+    node: OnnxNode, x: Any, grid: Any, *, mode: str = "linear", padding_mode: str = "zeros",
     align_corners: int = 0,
 ) -> Any:  # fmt: skip
     """Of images."""

@@ -9,7 +9,7 @@ from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import add, along, mul, pad, permute
-from ethosc.importers.onnx.registry import Node, converts
+from ethosc.importers.onnx.registry import OnnxNode, converts
 from ethosc.ir import Span
 
 
@@ -41,8 +41,8 @@ def _halves(total: int, more_after: bool) -> tuple[int, int]:
 
 @converts("Conv")
 def conv(
-    node: Node, x: Any, weight: Any, bias: Any = None, *, group: int = 1, kernel_shape: Any = None,
-    **window: Any,
+    node: OnnxNode, x: Any, weight: Any, bias: Any = None, *, group: int = 1,
+    kernel_shape: Any = None, **window: Any,
 ) -> Any:  # fmt: skip
     if x.shape[1] != weight.shape[1] * group:
         raise ValueError(f"its weights are for {weight.shape[1] * group} channels")
@@ -60,8 +60,9 @@ def ends_of(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
 
 @converts("ConvTranspose")
 def _conv_transpose(
-    node: Node, x: Any, weight: Any, bias: Any = None, *, group: int = 1, kernel_shape: Any = None,
-    output_padding: Any = None, output_shape: Any = None, auto_pad: str = "NOTSET", **window: Any,
+    node: OnnxNode, x: Any, weight: Any, bias: Any = None, *, group: int = 1,
+    kernel_shape: Any = None, output_padding: Any = None, output_shape: Any = None,
+    auto_pad: str = "NOTSET", **window: Any,
 ) -> Any:  # fmt: skip
     sizes = x.shape[2:]
     spans, rank = spans_of(sizes, weight.shape[2:], **window), len(sizes)
@@ -88,7 +89,7 @@ def _conv_transpose(
 
 
 @converts("MatMul")
-def matmul(node: Node, a: Any, b: Any) -> Any:
+def matmul(node: OnnxNode, a: Any, b: Any) -> Any:
     if a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ValueError("the inner sizes differ")
     return call(aten.matmul.default, a, b)
@@ -96,7 +97,7 @@ def matmul(node: Node, a: Any, b: Any) -> Any:
 
 @converts("Gemm")
 def gemm(
-    node: Node, a: Any, b: Any, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0,
+    node: OnnxNode, a: Any, b: Any, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0,
     transA: int = 0, transB: int = 0,
 ) -> Any:  # fmt: skip
     a, b = permute(a, 1, 0) if transA else a, b if transB else permute(b, 1, 0)
@@ -107,5 +108,5 @@ def gemm(
 
 
 @converts("Einsum")
-def _einsum(node: Node, *operands: Any, equation: str) -> Any:
+def _einsum(node: OnnxNode, *operands: Any, equation: str) -> Any:
     return call(aten.einsum.default, equation.replace(" ", ""), list(operands))

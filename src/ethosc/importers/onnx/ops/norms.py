@@ -11,7 +11,7 @@ from ethosc.graph.expand.arithmetic import affine, unit_length
 from ethosc.graph.model import Call, aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import add, along, axis_of, cast, div, mul, pad, reshape, sub
-from ethosc.importers.onnx.registry import Node, converts
+from ethosc.importers.onnx.registry import OnnxNode, converts
 from ethosc.importers.onnx.values import UnsupportedNodeError
 
 
@@ -30,8 +30,8 @@ def centred_norm(x: Any) -> Any:
 
 @converts("BatchNormalization")
 def _batch_norm(
-    node: Node, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, *, epsilon: float = 1e-5,
-    momentum: float = 0.9, training_mode: int = 0,
+    node: OnnxNode, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, *,
+    epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0,
 ) -> Any:  # fmt: skip
     if training_mode or node.outputs > 1:
         raise UnsupportedNodeError("it is in training mode. Export the model in eval mode.")
@@ -41,13 +41,13 @@ def _batch_norm(
 
 
 @converts("InstanceNormalization")
-def _instance_norm(node: Node, x: Any, scale: Any, shift: Any, *, epsilon: float = 1e-5) -> Any:
+def _instance_norm(node: OnnxNode, x: Any, scale: Any, shift: Any, *, epsilon: float = 1e-5) -> Any:
     return call(aten.instance_norm.default, x, scale, shift, None, None, True, 0.0, epsilon, False)
 
 
 @converts("GroupNormalization")
 def _group_norm(
-    node: Node, x: Any, scale: Any, shift: Any, *, num_groups: int, epsilon: float = 1e-5,
+    node: OnnxNode, x: Any, scale: Any, shift: Any, *, num_groups: int, epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Any:  # fmt: skip
     if node.opset < 21:
@@ -58,7 +58,7 @@ def _group_norm(
 
 @converts("LayerNormalization")
 def layer_norm(
-    node: Node, x: Any, scale: Any, shift: Any = None, *, axis: int = -1, epsilon: float = 1e-5,
+    node: OnnxNode, x: Any, scale: Any, shift: Any = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Any:  # fmt: skip
     axes = list(range(axis_of(axis, x.ndim), x.ndim))
@@ -72,13 +72,19 @@ def layer_norm(
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(
-    node: Node, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    node: OnnxNode,
+    x: Any,
+    scale: Any,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Any:
     return call(aten.rms_norm.default, x, list(x.shape[axis_of(axis, x.ndim) :]), scale, epsilon)
 
 
 @converts("LpNormalization")
-def _lp_norm(node: Node, x: Any, *, axis: int = -1, p: int = 2) -> Any:
+def _lp_norm(node: OnnxNode, x: Any, *, axis: int = -1, p: int = 2) -> Any:
     if p == 2:
         return unit_length(x, [axis_of(axis, x.ndim)], 1e-15)
     length = call(aten.linalg_vector_norm.default, x, p, [axis], True)
@@ -87,7 +93,7 @@ def _lp_norm(node: Node, x: Any, *, axis: int = -1, p: int = 2) -> Any:
 
 @converts("LRN")
 def _local_response_norm(
-    node: Node, x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    node: OnnxNode, x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
     squares = reshape(mul(x, x), x.shape[0], 1, x.shape[1], -1)
     padded = pad(squares, [(size - 1) // 2, 0], [size // 2, 0])
@@ -96,7 +102,7 @@ def _local_response_norm(
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
-def softmax(node: Node, x: Any, *, axis: int | None = None) -> Any:
+def softmax(node: OnnxNode, x: Any, *, axis: int | None = None) -> Any:
     """Before opset 13, it is over the given axis and all later ones together."""
     shape, is_old = x.shape, node.opset < 13
     axis = axis_of((1 if is_old else -1) if axis is None else axis, x.ndim)

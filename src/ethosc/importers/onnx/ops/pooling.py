@@ -15,7 +15,7 @@ from ethosc.graph.model import aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import is_float, mul, pad, require_small, take
 from ethosc.importers.onnx.ops.layers import ends_of, spans_of
-from ethosc.importers.onnx.registry import Node, converts
+from ethosc.importers.onnx.registry import OnnxNode, converts
 from ethosc.ir import Span
 
 
@@ -81,7 +81,7 @@ def _steps(size: int, span: Span, ceil_mode: bool) -> int:
 
 
 @converts("MaxPool", moves_levels=True)
-def _max_pool(node: Node, x: Any, *, storage_order: int = 0, **window: Any) -> Any:
+def _max_pool(node: OnnxNode, x: Any, *, storage_order: int = 0, **window: Any) -> Any:
     """Without indices."""
     w = _Windows(x, **window)
     if (mode := w.torch_ceil_mode()) is not None:
@@ -96,7 +96,7 @@ def _max_pool(node: Node, x: Any, *, storage_order: int = 0, **window: Any) -> A
 
 
 @converts("AveragePool")
-def average_pool(node: Node, x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
+def average_pool(node: OnnxNode, x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
     w = _Windows(x, **window)
     mode, includes = w.torch_ceil_mode(), bool(count_include_pad)
     even = all(s.before == s.after for s in w.declared)
@@ -109,22 +109,22 @@ def average_pool(node: Node, x: Any, *, count_include_pad: int = 0, **window: An
 
 
 @converts("LpPool")
-def _lp_pool(node: Node, x: Any, *, p: int = 2, **window: Any) -> Any:
+def _lp_pool(node: OnnxNode, x: Any, *, p: int = 2, **window: Any) -> Any:
     w = _Windows(x, **window)
     means = w.means(call(aten.pow.Tensor_Scalar, call(aten.abs.default, x), p))
     return call(aten.pow.Tensor_Scalar, mul(means, math.prod(w.kernel)), 1 / p)
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(node: Node, x: Any) -> Any:
+def global_average_pool(node: OnnxNode, x: Any) -> Any:
     return call(aten.mean.dim, x, list(range(2, x.ndim)), True)
 
 
 @converts("GlobalMaxPool")
-def _global_max_pool(node: Node, x: Any) -> Any:
+def _global_max_pool(node: OnnxNode, x: Any) -> Any:
     return call(aten.amax.default, x, list(range(2, x.ndim)), True)
 
 
 @converts("GlobalLpPool")
-def _global_lp_pool(node: Node, x: Any, *, p: int = 2) -> Any:
+def _global_lp_pool(node: OnnxNode, x: Any, *, p: int = 2) -> Any:
     return call(aten.linalg_vector_norm.default, x, p, list(range(2, x.ndim)), True)

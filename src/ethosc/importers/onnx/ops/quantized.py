@@ -16,7 +16,7 @@ from ethosc.graph.model import Call, apply, aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops import elementwise, layers, norms, pooling, recurrent, shapes
 from ethosc.importers.onnx.ops.common import add, along, cast, div, is_float, move, mul, sub
-from ethosc.importers.onnx.registry import MICROSOFT, Node, converts, known
+from ethosc.importers.onnx.registry import MICROSOFT, OnnxNode, converts, known
 from ethosc.importers.onnx.values import UnsupportedNodeError, element_type, torch_type
 
 _INTEGER_LAYERS = {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"}
@@ -98,7 +98,7 @@ def _centred(x: Any, zero: Any, axis: int, block_size: int = 0) -> Any:
 @converts("QuantizeLinear", takes_constants=True)
 @converts("QuantizeLinear", domain=MICROSOFT)
 def _quantize(
-    node: Node, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0,
+    node: OnnxNode, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0, saturate: int = 1, precision: int = 0,
 ) -> Any:  # fmt: skip
     """To integers of 4, 8 or 16 bits."""
@@ -111,14 +111,14 @@ def _quantize(
 @converts("DequantizeLinear", takes_constants=True)
 @converts("DequantizeLinear", domain=MICROSOFT)
 def _dequantize(
-    node: Node, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0,
+    node: OnnxNode, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0,
 ) -> Any:  # fmt: skip
     return dequantize(x, scale, zero, axis, block_size)
 
 
 @converts("DynamicQuantizeLinear")
-def _dynamic_quantize(node: Node, x: Any) -> Any:
+def _dynamic_quantize(node: OnnxNode, x: Any) -> Any:
     """Before a layer it is left out: the NPU's scales are fixed, so its input is calibrated."""
     if node.readers[0] and node.readers[0] <= _INTEGER_LAYERS:
         return x, torch.ones(()), torch.zeros((), dtype=torch.uint8)
@@ -136,7 +136,7 @@ def _dynamic_quantize(node: Node, x: Any) -> Any:
 
 @converts("DynamicQuantizeMatMul", domain=MICROSOFT)
 def _dynamic_matmul(
-    node: Node, a: Any, b: Any, scale: Any, zero: Any = None, bias: Any = None
+    node: OnnxNode, a: Any, b: Any, scale: Any, zero: Any = None, bias: Any = None
 ) -> Any:
     product = layers.matmul(node, a, dequantize(b, scale, zero, -1))
     return product if bias is None else add(product, bias)
@@ -144,13 +144,13 @@ def _dynamic_matmul(
 
 @converts("MatMulIntegerToFloat", domain=MICROSOFT)
 def _matmul_to_float(
-    node: Node, a: Any, b: Any, a_scale: Any, b_scale: Any, a_zero: Any = None, *rest: Any
+    node: OnnxNode, a: Any, b: Any, a_scale: Any, b_scale: Any, a_zero: Any = None, *rest: Any
 ) -> Any:
     return _dynamic_matmul(node, dequantize(a, a_scale, a_zero, -2), b, b_scale, *rest)
 
 
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT)
-def _dynamic_lstm(node: Node, x: Any, *inputs: Any, **attributes: Any) -> Any:
+def _dynamic_lstm(node: OnnxNode, x: Any, *inputs: Any, **attributes: Any) -> Any:
     def real(levels: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         scale, zero = (each.reshape(len(levels), -1, 1).float() for each in (scale, zero))
         return (levels.transpose(1, 2) - zero) * scale
@@ -166,19 +166,19 @@ def _sums(result: Any, x: Any) -> Any:
 
 
 @converts("MatMulInteger")
-def _matmul_integer(node: Node, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Any:
+def _matmul_integer(node: OnnxNode, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Any:
     return _sums(layers.matmul(node, _centred(a, a_zero, -2), _centred(b, b_zero, -1)), a)
 
 
 @converts("ConvInteger")
 def _conv_integer(
-    node: Node, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, **window: Any
+    node: OnnxNode, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, **window: Any
 ) -> Any:
     return _sums(layers.conv(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **window), x)
 
 
 @converts("QLinearConv")
-def _qlinear_conv(node: Node, *inputs: Any, **window: Any) -> Any:
+def _qlinear_conv(node: OnnxNode, *inputs: Any, **window: Any) -> Any:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     x, w = dequantize(x, x_scale, x_zero), dequantize(w, w_scale, w_zero, 0)
     bias = [dequantize(levels, mul(x_scale, w_scale), None, 0) for levels in bias]
@@ -187,14 +187,14 @@ def _qlinear_conv(node: Node, *inputs: Any, **window: Any) -> Any:
 
 
 @converts("QLinearMatMul")
-def _qlinear_matmul(node: Node, *inputs: Any) -> Any:
+def _qlinear_matmul(node: OnnxNode, *inputs: Any) -> Any:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     a, b = dequantize(a, a_scale, a_zero, -2), dequantize(b, b_scale, b_zero, -1)
     return quantize(layers.matmul(node, a, b), scale, zero)
 
 
 @converts("QGemm", domain=MICROSOFT)
-def _qgemm(node: Node, *inputs: Any, alpha: float = 1.0, **order: int) -> Any:
+def _qgemm(node: OnnxNode, *inputs: Any, alpha: float = 1.0, **order: int) -> Any:
     a, b, (bias, scale, zero, *_) = inputs[:3], inputs[3:6], (*inputs[6:], None, None, None)
     bias = None if bias is None else dequantize(bias, mul(a[1], b[1]), None, -1)
     weight = dequantize(b[0], b[1], b[2], 0 if order.get("transB") else 1)
@@ -207,19 +207,19 @@ def _like(result: Any, levels: Any, scale: Any, zero: Any = None) -> Any:
 
 
 @converts("QLinearAdd", "QLinearMul", domain=MICROSOFT)
-def _qlinear_arithmetic(node: Node, *inputs: Any) -> Any:
+def _qlinear_arithmetic(node: OnnxNode, *inputs: Any) -> Any:
     op = add if node.op == "QLinearAdd" else mul
     return _like(op(dequantize(*inputs[:3]), dequantize(*inputs[3:6])), inputs[0], *inputs[6:])
 
 
 @converts("QLinearWhere", domain=MICROSOFT)
-def _qlinear_where(node: Node, mask: Any, *inputs: Any) -> Any:
+def _qlinear_where(node: OnnxNode, mask: Any, *inputs: Any) -> Any:
     a, b = dequantize(*inputs[:3]), dequantize(*inputs[3:6])
     return _like(elementwise.where(node, mask, a, b), inputs[0], *inputs[6:])
 
 
 @converts("QLinearConcat", domain=MICROSOFT)
-def _qlinear_concat(node: Node, scale: Any, zero: Any, *inputs: Any, axis: int) -> Any:
+def _qlinear_concat(node: OnnxNode, scale: Any, zero: Any, *inputs: Any, axis: int) -> Any:
     parts = [dequantize(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
     return quantize(shapes.concat(node, *parts, axis=axis), scale, zero)
 
@@ -236,7 +236,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
 
 
 @converts(*_UNARY, domain=MICROSOFT)
-def _qlinear_unary(node: Node, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Any:
+def _qlinear_unary(node: OnnxNode, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Any:
     x = dequantize(*inputs[:3])
     result = _UNARY[node.op](node, move(x, -1, 1) if channels_last else x, **attributes)
     return _like(move(result, 1, -1) if channels_last else result, inputs[0], *inputs[3:])
@@ -244,7 +244,7 @@ def _qlinear_unary(node: Node, *inputs: Any, channels_last: int = 0, **attribute
 
 @converts("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(
-    node: Node, x: Any, packed: Any, scales: Any, zeros: Any = None, groups: Any = None,
+    node: OnnxNode, x: Any, packed: Any, scales: Any, zeros: Any = None, groups: Any = None,
     bias: Any = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
 ) -> Any:  # fmt: skip
     """Its weights are unpacked, and rounded again to one scale for each output."""

@@ -9,7 +9,7 @@ import torch
 from ethosc.graph.model import Call, aten
 from ethosc.importers.builder import MAX_NODES, call
 from ethosc.importers.onnx.ops.common import add, move, mul, narrow, reshape, sub
-from ethosc.importers.onnx.registry import Node, converts, known, numbers
+from ethosc.importers.onnx.registry import OnnxNode, converts, known, numbers
 from ethosc.importers.onnx.values import UnsupportedNodeError
 
 _LAYERS = {
@@ -24,7 +24,7 @@ _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}
 
 @converts(*_GATES)
 def recurrent(
-    node: Node, x: Any, w: Any, r: Any, b: Any = None, lengths: Any = None, h: Any = None,
+    node: OnnxNode, x: Any, w: Any, r: Any, b: Any = None, lengths: Any = None, h: Any = None,
     c: Any = None, peepholes: Any = None, *, hidden_size: int = 0, direction: str = "forward",
     layout: int = 0, activations: Any = None, activation_alpha: Any = None,
     activation_beta: Any = None, clip: float | None = None, input_forget: int = 0,

@@ -19,7 +19,7 @@ from ethosc.importers.onnx.ops.common import (
     reshape,
     sub,
 )
-from ethosc.importers.onnx.registry import Node, converts, number, numbers
+from ethosc.importers.onnx.registry import OnnxNode, converts, number, numbers
 
 
 def _sum(x: Any, axes: list[int], keep: bool) -> Any:
@@ -52,7 +52,7 @@ _REDUCTIONS: dict[str, Callable[[Any, list[int], bool], Any]] = {
 
 @converts(*_REDUCTIONS)
 def _reduce(
-    node: Node, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    node: OnnxNode, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Any:
     chosen = sorted({axis_of(axis, x.ndim) for axis in numbers(axes)})
     if not chosen and (noop_with_empty_axes or not x.ndim):
@@ -62,7 +62,7 @@ def _reduce(
 
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(
-    node: Node, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    node: OnnxNode, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Any:
     op = aten.argmax.default if node.op == "ArgMax" else aten.argmin.default
     if not select_last_index:
@@ -72,7 +72,7 @@ def _arg_extreme(
 
 
 @converts("CumSum")
-def _cumsum(node: Node, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
+def _cumsum(node: OnnxNode, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
     axis = axis_of(number(axis), x.ndim)
     x = call(aten.flip.default, x, [axis]) if reverse else x
     if exclusive:
@@ -83,5 +83,7 @@ def _cumsum(node: Node, x: Any, axis: Any, *, exclusive: int = 0, reverse: int =
 
 
 @converts("TopK")
-def _top_k(node: Node, x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+def _top_k(
+    node: OnnxNode, x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Any:
     return tuple(call(aten.topk.default, x, number(k), axis, bool(largest), True))

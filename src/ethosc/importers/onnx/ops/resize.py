@@ -22,7 +22,7 @@ from ethosc.importers.onnx.ops.common import (
     reshape,
     take,
 )
-from ethosc.importers.onnx.registry import Node, converts, numbers
+from ethosc.importers.onnx.registry import OnnxNode, converts, numbers
 from ethosc.importers.onnx.values import UnsupportedNodeError
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -35,7 +35,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @converts("Resize", moves_levels=True)
 def _resize(
-    node: Node, x: Any, roi: Any = None, scales: Any = None, sizes: Any = None, *,
+    node: OnnxNode, x: Any, roi: Any = None, scales: Any = None, sizes: Any = None, *,
     mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor", cubic_coeff_a: float = -0.75, antialias: int = 0,
     exclude_outside: int = 0, extrapolation_value: float = 0.0, axes: Any = None,

@@ -10,7 +10,7 @@ from torch import Tensor
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import axis_of, move, permute, require_small, reshape
-from ethosc.importers.onnx.registry import Node, converts, known, number
+from ethosc.importers.onnx.registry import OnnxNode, converts, known, number
 
 
 def _basis(bins: int, taps: int, length: int, inverse: bool = False) -> Tensor:
@@ -24,7 +24,13 @@ def _basis(bins: int, taps: int, length: int, inverse: bool = False) -> Tensor:
 
 @converts("DFT")
 def _dft(
-    node: Node, x: Any, length: Any = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0
+    node: OnnxNode,
+    x: Any,
+    length: Any = None,
+    axis: Any = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Any:
     axis = axis_of(number(axis, 1 if node.opset < 20 else -2), x.ndim)
     taps, parts = x.shape[axis], x.shape[-1]
@@ -45,7 +51,7 @@ def _dft(
 
 @converts("STFT")
 def _stft(
-    node: Node, x: Any, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1
+    node: OnnxNode, x: Any, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1
 ) -> Any:
     window = torch.ones(number(length)) if window is None else known(window)
     length, x = len(window), reshape(x, *x.shape[:2], -1)

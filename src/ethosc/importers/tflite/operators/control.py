@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ethosc.importers.tflite.node import Node, NotConverted, converts
+from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts
 
 
 def _decided(condition: Any) -> bool:
@@ -14,14 +14,14 @@ def _decided(condition: Any) -> bool:
 
 
 @converts("WHILE")
-def loop(node: Node, *values: Any) -> Any:
+def loop(node: TfliteNode, *values: Any) -> Any:
     while _decided(node.run(node.options.condSubgraphIndex, values)[0]):
         values = tuple(node.run(node.options.bodySubgraphIndex, values))
     return values
 
 
 @converts("IF")
-def branch(node: Node, condition: Any, *values: Any) -> Any:
+def branch(node: TfliteNode, condition: Any, *values: Any) -> Any:
     options = node.options
     return node.run(
         options.thenSubgraphIndex if _decided(condition) else options.elseSubgraphIndex, values
@@ -29,5 +29,5 @@ def branch(node: Node, condition: Any, *values: Any) -> Any:
 
 
 @converts("STABLEHLO_COMPOSITE")
-def composite(node: Node, *values: Any) -> Any:
+def composite(node: TfliteNode, *values: Any) -> Any:
     return node.run(node.options.decompositionSubgraphIndex, values)

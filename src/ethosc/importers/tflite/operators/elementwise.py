@@ -6,7 +6,7 @@ import torch
 
 from ethosc.graph.model import Call, aten
 from ethosc.importers.builder import call
-from ethosc.importers.tflite.node import Node, NotConverted, converts
+from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts
 
 _SAME = {
     "ABS": aten.abs.default, "CEIL": aten.ceil.default, "COS": aten.cos.default,
@@ -27,17 +27,17 @@ _FUSING = {"ADD": aten.add.Tensor, "SUB": aten.sub.Tensor, "MUL": aten.mul.Tenso
 
 
 @converts(*_SAME)
-def same_in_aten(node: Node, *operands: Any) -> Any:
+def same_in_aten(node: TfliteNode, *operands: Any) -> Any:
     return call(_SAME[node.name], *operands)
 
 
 @converts(*_FUSING)
-def arithmetic(node: Node, a: Any, b: Any) -> Any:
+def arithmetic(node: TfliteNode, a: Any, b: Any) -> Any:
     return node.activated(call(_FUSING[node.name], a, b))
 
 
 @converts("DIV")
-def divide(node: Node, a: Any, b: Any) -> Any:
+def divide(node: TfliteNode, a: Any, b: Any) -> Any:
     if not a.dtype.is_floating_point:
         return node.activated(call(aten.div.Tensor_mode, a, b, rounding_mode="trunc"))
     if not isinstance(b, Call) or not (divisor := node.quant(1)):
@@ -54,19 +54,19 @@ def divide(node: Node, a: Any, b: Any) -> Any:
 
 
 @converts("FLOOR_DIV")
-def floor_divide(node: Node, a: Any, b: Any) -> Any:
+def floor_divide(node: TfliteNode, a: Any, b: Any) -> Any:
     return call(aten.div.Tensor_mode, a, b, rounding_mode="floor")
 
 
 @converts("POW")
-def power(node: Node, a: Any, b: Any) -> Any:
+def power(node: TfliteNode, a: Any, b: Any) -> Any:
     if isinstance(b, torch.Tensor) and not b.ndim:
         return call(aten.pow.Tensor_Scalar, a, b.item())
     return call(aten.pow.Tensor_Tensor, a, b)
 
 
 @converts("SQUARED_DIFFERENCE")
-def squared_difference(node: Node, a: Any, b: Any) -> Any:
+def squared_difference(node: TfliteNode, a: Any, b: Any) -> Any:
     difference = call(aten.sub.Tensor, a, b)
     if not node.out.scale or not isinstance(difference, Call):
         return call(aten.square.default, difference)
@@ -76,7 +76,7 @@ def squared_difference(node: Node, a: Any, b: Any) -> Any:
 
 
 @converts("ADD_N")
-def add_all(node: Node, total: Any, *rest: Any) -> Any:
+def add_all(node: TfliteNode, total: Any, *rest: Any) -> Any:
     reach = sum(map(node.reach, range(1 + len(rest))))
     for count, x in enumerate(rest):
         total = call(aten.add.Tensor, node.inner(total, reach) if count else total, x)
@@ -84,23 +84,23 @@ def add_all(node: Node, total: Any, *rest: Any) -> Any:
 
 
 @converts("RELU_N1_TO_1", "RELU_0_TO_1")
-def clamp(node: Node, x: Any) -> Any:
+def clamp(node: TfliteNode, x: Any) -> Any:
     return call(aten.clamp.default, x, 0.0 if node.name == "RELU_0_TO_1" else -1.0, 1.0)
 
 
 @converts("LEAKY_RELU")
-def leaky_relu(node: Node, x: Any) -> Any:
+def leaky_relu(node: TfliteNode, x: Any) -> Any:
     return call(aten.leaky_relu.default, x, node.options.alpha)
 
 
 @converts("GELU")
-def gelu(node: Node, x: Any) -> Any:
+def gelu(node: TfliteNode, x: Any) -> Any:
     is_approximate = node.options and node.options.approximate
     return call(aten.gelu.default, x, approximate="tanh" if is_approximate else "none")
 
 
 @converts("PRELU")
-def prelu(node: Node, x: Any, slopes: Any) -> Any:
+def prelu(node: TfliteNode, x: Any, slopes: Any) -> Any:
     if isinstance(slopes, torch.Tensor) and slopes.shape[-1:].numel() == slopes.numel():
         rows = x.reshape(-1, x.shape[-1]) if x.ndim < 2 else x
         order = [0, rows.ndim - 1, *range(1, rows.ndim - 1)]
@@ -112,20 +112,20 @@ def prelu(node: Node, x: Any, slopes: Any) -> Any:
 
 
 @converts("SELECT")
-def select(node: Node, mask: Any, a: Any, b: Any) -> Any:
+def select(node: TfliteNode, mask: Any, a: Any, b: Any) -> Any:
     """A vector chooses whole rows."""
     return call(aten.where.self, mask.reshape(*mask.shape, *[1] * (a.ndim - mask.ndim)), a, b)
 
 
 @converts("QUANTIZE", "DEQUANTIZE")
-def requantize(node: Node, x: Any) -> Any:
+def requantize(node: TfliteNode, x: Any) -> Any:
     if not x.dtype.is_floating_point or not (node.out.scale or node.out.dtype == "float32"):
         raise NotConverted("one side has integers with no scale")
     return x
 
 
 @converts("CAST")
-def cast(node: Node, x: Any) -> Any:
+def cast(node: TfliteNode, x: Any) -> Any:
     """It casts levels, and knows nothing of scales."""
     if isinstance(x, Call) and (node.out.scale or node.out.dtype in ("int8", "uint8", "int16")):
         raise NotConverted("the NPU's narrow integers saturate, and those of a cast wrap around")

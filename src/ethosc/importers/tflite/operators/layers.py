@@ -8,7 +8,7 @@ import torch
 from ethosc.graph.expand.layers import CONVS
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
-from ethosc.importers.tflite.node import Node, NotConverted, converts, integers
+from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts, integers
 
 _SAME = 0
 
@@ -26,7 +26,7 @@ def _each_axis(options: Any, field: str, rank: int = 2) -> list[int]:
 
 
 def _padding(
-    node: Node, sizes: Sequence[int], extents: Sequence[int], strides: Sequence[int]
+    node: TfliteNode, sizes: Sequence[int], extents: Sequence[int], strides: Sequence[int]
 ) -> list[int]:
     """The total for each axis. The greater half goes after."""
     is_same, axes = node.options.padding == _SAME, zip(sizes, extents, strides, strict=True)
@@ -41,7 +41,7 @@ def _cropped(x: Any, starts: Sequence[int], sizes: Sequence[int]) -> Any:
     return x
 
 
-def _convolve(node: Node, x: Any, weight: Any, bias: Any) -> Any:
+def _convolve(node: TfliteNode, x: Any, weight: Any, bias: Any) -> Any:
     """`weight` is in ATen's order."""
     rank, x = x.ndim - 2, _channels_first(x)
     strides, gaps = (_each_axis(node.options, f, rank) for f in ("stride{}", "dilation{}Factor"))
@@ -57,22 +57,22 @@ def _convolve(node: Node, x: Any, weight: Any, bias: Any) -> Any:
 
 
 @converts("CONV_2D")
-def conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+def conv(node: TfliteNode, x: Any, weight: Any, bias: Any = None) -> Any:
     return _convolve(node, x, weight.permute(0, 3, 1, 2), bias)
 
 
 @converts("DEPTHWISE_CONV_2D")
-def depthwise_conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+def depthwise_conv(node: TfliteNode, x: Any, weight: Any, bias: Any = None) -> Any:
     return _convolve(node, x, weight.permute(3, 0, 1, 2), bias)
 
 
 @converts("CONV_3D")
-def conv_3d(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+def conv_3d(node: TfliteNode, x: Any, weight: Any, bias: Any = None) -> Any:
     return _convolve(node, x, weight.permute(4, 3, 0, 1, 2), bias)
 
 
 @converts("TRANSPOSE_CONV")
-def transposed_conv(node: Node, shape: Any, weight: Any, x: Any, bias: Any = None) -> Any:
+def transposed_conv(node: TfliteNode, shape: Any, weight: Any, x: Any, bias: Any = None) -> Any:
     sizes, kernel = integers(shape)[1:3], weight.shape[1:3]
     strides = _each_axis(node.options, "stride{}")
     before = [total // 2 for total in _padding(node, sizes, kernel, strides)]
@@ -86,7 +86,7 @@ def transposed_conv(node: Node, shape: Any, weight: Any, x: Any, bias: Any = Non
 
 
 @converts("FULLY_CONNECTED")
-def fully_connected(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+def fully_connected(node: TfliteNode, x: Any, weight: Any, bias: Any = None) -> Any:
     options = node.options
     if options and options.weightsFormat:
         raise NotConverted("its weights are shuffled")
@@ -95,13 +95,13 @@ def fully_connected(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
 
 
 @converts("BATCH_MATMUL")
-def matmul(node: Node, a: Any, b: Any) -> Any:
+def matmul(node: TfliteNode, a: Any, b: Any) -> Any:
     a = a.transpose(-1, -2) if node.options and node.options.adjX else a
     b = b.transpose(-1, -2) if node.options and node.options.adjY else b
     return call(aten.matmul.default, a, b)
 
 
-def _pooled(node: Node, x: Any, *, greatest: bool) -> Any:
+def _pooled(node: TfliteNode, x: Any, *, greatest: bool) -> Any:
     options, sizes = node.options, x.shape[1:3]
     kernel, strides = [options.filterHeight, options.filterWidth], _each_axis(options, "stride{}")
     totals = _padding(node, sizes, kernel, strides)
@@ -121,18 +121,18 @@ def _pooled(node: Node, x: Any, *, greatest: bool) -> Any:
 
 
 @converts("MAX_POOL_2D", "AVERAGE_POOL_2D", on_levels=True)
-def pool(node: Node, x: Any) -> Any:
+def pool(node: TfliteNode, x: Any) -> Any:
     return node.activated(_pooled(node, x, greatest=node.name == "MAX_POOL_2D"))
 
 
 @converts("L2_POOL_2D")
-def l2_pool(node: Node, x: Any) -> Any:
+def l2_pool(node: TfliteNode, x: Any) -> Any:
     mean = _pooled(node, call(aten.square.default, x), greatest=False)
     return node.activated(call(aten.sqrt.default, mean))
 
 
 @converts("RESIZE_BILINEAR", on_levels=True)
-def resize_bilinear(node: Node, x: Any, size: Any) -> Any:
+def resize_bilinear(node: TfliteNode, x: Any, size: Any) -> Any:
     options, sizes, x = node.options, integers(size), _channels_first(x)
     if options and (options.alignCorners or options.halfPixelCenters):
         return _channels_last(
@@ -145,7 +145,7 @@ def resize_bilinear(node: Node, x: Any, size: Any) -> Any:
 
 
 @converts("RESIZE_NEAREST_NEIGHBOR", on_levels=True)
-def resize_nearest(node: Node, x: Any, size: Any) -> Any:
+def resize_nearest(node: TfliteNode, x: Any, size: Any) -> Any:
     aligns = bool(node.options and node.options.alignCorners)
     offset = 0.5 * bool(node.options and node.options.halfPixelCenters)
     for dim, count in enumerate(integers(size), 1):

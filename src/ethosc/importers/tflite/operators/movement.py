@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
-from ethosc.importers.tflite.node import Node, NotConverted, converts, integers
+from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts, integers
 
 
 @converts("RESHAPE", on_levels=True)
-def reshape(node: Node, x: Any, shape: Any = None) -> Any:
+def reshape(node: TfliteNode, x: Any, shape: Any = None) -> Any:
     if shape is not None and shape.ndim == 1:
         sizes = integers(shape)
     else:
@@ -23,61 +23,61 @@ def reshape(node: Node, x: Any, shape: Any = None) -> Any:
 
 
 @converts("SQUEEZE", on_levels=True)
-def squeeze(node: Node, x: Any) -> Any:
+def squeeze(node: TfliteNode, x: Any) -> Any:
     given = node.options and node.options.squeezeDims
     dims = range(x.ndim) if given is None or not len(given) else given
     return call(aten.squeeze.dims, x, list(map(int, dims)))
 
 
 @converts("EXPAND_DIMS", on_levels=True)
-def expand_dims(node: Node, x: Any, axis: Any) -> Any:
+def expand_dims(node: TfliteNode, x: Any, axis: Any) -> Any:
     return call(aten.unsqueeze.default, x, _one(axis))
 
 
 @converts("TRANSPOSE", on_levels=True)
-def transpose(node: Node, x: Any, order: Any) -> Any:
+def transpose(node: TfliteNode, x: Any, order: Any) -> Any:
     return call(aten.permute.default, x, integers(order))
 
 
 @converts("CONCATENATION")
-def concatenate(node: Node, *parts: Any) -> Any:
+def concatenate(node: TfliteNode, *parts: Any) -> Any:
     return node.activated(
         call(aten.cat.default, list(parts), node.options.axis if node.options else 0)
     )
 
 
 @converts("PACK")
-def pack(node: Node, *parts: Any) -> Any:
+def pack(node: TfliteNode, *parts: Any) -> Any:
     return call(aten.stack.default, list(parts), node.options.axis)
 
 
 @converts("UNPACK", on_levels=True)
-def unpack(node: Node, x: Any) -> Any:
+def unpack(node: TfliteNode, x: Any) -> Any:
     return call(aten.unbind.int, x, node.options.axis % x.ndim)
 
 
 @converts("SPLIT")
-def split(node: Node, axis: Any, x: Any) -> Any:
+def split(node: TfliteNode, axis: Any, x: Any) -> Any:
     dim = _one(axis) % x.ndim
     return call(aten.split.Tensor, x, x.shape[dim] // node.options.numSplits, dim)
 
 
 @converts("SPLIT_V", on_levels=True)
-def split_by_sizes(node: Node, x: Any, sizes: Any, axis: Any) -> Any:
+def split_by_sizes(node: TfliteNode, x: Any, sizes: Any, axis: Any) -> Any:
     dim, given = _one(axis) % x.ndim, integers(sizes)
     lengths = [x.shape[dim] - sum(given) - 1 if n == -1 else n for n in given]
     return call(aten.split_with_sizes.default, x, lengths, dim)
 
 
 @converts("SLICE", on_levels=True)
-def slice_(node: Node, x: Any, begin: Any, size: Any) -> Any:
+def slice_(node: TfliteNode, x: Any, begin: Any, size: Any) -> Any:
     for dim, (start, count) in enumerate(zip(integers(begin), integers(size), strict=True)):
         x = call(aten.narrow.default, x, dim, start, x.shape[dim] - start if count < 0 else count)
     return x
 
 
 @converts("STRIDED_SLICE", on_levels=True)
-def strided_slice(node: Node, x: Any, begin: Any, end: Any, strides: Any) -> Any:
+def strided_slice(node: TfliteNode, x: Any, begin: Any, end: Any, strides: Any) -> Any:
     options, dim, shape = node.options, 0, list[int]()
     entries = list(zip(integers(begin), integers(end), integers(strides), strict=True))
     for place, (start, stop, step) in enumerate(entries):
@@ -108,7 +108,7 @@ def strided_slice(node: Node, x: Any, begin: Any, end: Any, strides: Any) -> Any
 
 
 @converts("DYNAMIC_UPDATE_SLICE")
-def update_slice(node: Node, x: Any, update: Any, begin: Any) -> Any:
+def update_slice(node: TfliteNode, x: Any, update: Any, begin: Any) -> Any:
     axes = zip(integers(begin), x.shape, update.shape, strict=True)
     starts, blocks = [min(max(start, 0), size - count) for start, size, count in axes], [x]
     for dim, start in enumerate(starts[:-1]):
@@ -120,13 +120,13 @@ def update_slice(node: Node, x: Any, update: Any, begin: Any) -> Any:
 
 
 @converts("PAD", "PADV2", on_levels=True)
-def pad(node: Node, x: Any, widths: Any, value: Any = None) -> Any:
+def pad(node: TfliteNode, x: Any, widths: Any, value: Any = None) -> Any:
     fill = 0 if value is None else _one(value)
     return call(aten.pad.default, x, _innermost_first(integers(widths)), "constant", fill)
 
 
 @converts("MIRROR_PAD", on_levels=True)
-def mirror_pad(node: Node, x: Any, widths: Any) -> Any:
+def mirror_pad(node: TfliteNode, x: Any, widths: Any) -> Any:
     # The edge itself is repeated in symmetric mode, and not in reflect mode.
     skip = int(not (node.options and node.options.mode))
     for dim, (before, after) in enumerate(integers(widths)):
@@ -138,22 +138,22 @@ def mirror_pad(node: Node, x: Any, widths: Any) -> Any:
 
 
 @converts("REVERSE_V2", on_levels=True)
-def reverse(node: Node, x: Any, axes: Any) -> Any:
+def reverse(node: TfliteNode, x: Any, axes: Any) -> Any:
     return call(aten.flip.default, x, integers(axes))
 
 
 @converts("TILE", on_levels=True)
-def tile(node: Node, x: Any, counts: Any) -> Any:
+def tile(node: TfliteNode, x: Any, counts: Any) -> Any:
     return call(aten.repeat.default, x, integers(counts))
 
 
 @converts("BROADCAST_TO", on_levels=True)
-def broadcast_to(node: Node, x: Any, shape: Any) -> Any:
+def broadcast_to(node: TfliteNode, x: Any, shape: Any) -> Any:
     return call(aten.expand.default, x, integers(shape))
 
 
 @converts("GATHER", on_levels=True)
-def gather(node: Node, x: Any, indices: Any) -> Any:
+def gather(node: TfliteNode, x: Any, indices: Any) -> Any:
     dim = (node.options.axis if node.options else 0) % x.ndim
     if node.options and node.options.batchDims:
         raise NotConverted("it has batch dimensions")
@@ -162,19 +162,19 @@ def gather(node: Node, x: Any, indices: Any) -> Any:
 
 
 @converts("EMBEDDING_LOOKUP")
-def embedding(node: Node, indices: Any, table: Any) -> Any:
+def embedding(node: TfliteNode, indices: Any, table: Any) -> Any:
     return call(aten.index_select.default, table, 0, indices)
 
 
 @converts("GATHER_ND", on_levels=True)
-def gather_nd(node: Node, x: Any, indices: Any) -> Any:
+def gather_nd(node: TfliteNode, x: Any, indices: Any) -> Any:
     rest = x.shape[indices.shape[-1] :]
     rows = call(aten.index_select.default, x.reshape(-1, *rest), 0, _flat(indices, x.shape))
     return call(aten.reshape.default, rows, [*indices.shape[:-1], *rest])
 
 
 @converts("SCATTER_ND")
-def scatter_nd(node: Node, indices: Any, updates: Any, shape: Any) -> Any:
+def scatter_nd(node: TfliteNode, indices: Any, updates: Any, shape: Any) -> Any:
     sizes = integers(shape)
     places, rest = _flat(indices, sizes), sizes[indices.shape[-1] :]
     if len(places.unique()) < len(places):
@@ -186,21 +186,21 @@ def scatter_nd(node: Node, indices: Any, updates: Any, shape: Any) -> Any:
 
 
 @converts("DEPTH_TO_SPACE", on_levels=True)
-def depth_to_space(node: Node, x: Any) -> Any:
+def depth_to_space(node: TfliteNode, x: Any) -> Any:
     (batch, height, width, _), n = x.shape, node.options.blockSize
     blocks = x.reshape(batch, height, width, n, n, -1).permute(0, 1, 3, 2, 4, 5)
     return blocks.reshape(batch, height * n, width * n, -1)
 
 
 @converts("SPACE_TO_DEPTH", on_levels=True)
-def space_to_depth(node: Node, x: Any) -> Any:
+def space_to_depth(node: TfliteNode, x: Any) -> Any:
     (batch, height, width, _), n = x.shape, node.options.blockSize
     blocks = x.reshape(batch, height // n, n, width // n, n, -1).permute(0, 1, 3, 2, 4, 5)
     return blocks.reshape(batch, height // n, width // n, -1)
 
 
 @converts("SPACE_TO_BATCH_ND", on_levels=True)
-def space_to_batch(node: Node, x: Any, block: Any, widths: Any) -> Any:
+def space_to_batch(node: TfliteNode, x: Any, block: Any, widths: Any) -> Any:
     sizes, rank = integers(block), len(block)
     x = call(aten.pad.default, x, _innermost_first([*integers(widths), [0, 0]]), "constant", 0)
     counts = [size // n for size, n in zip(x.shape[1:-1], sizes, strict=True)]
@@ -210,7 +210,7 @@ def space_to_batch(node: Node, x: Any, block: Any, widths: Any) -> Any:
 
 
 @converts("BATCH_TO_SPACE_ND", on_levels=True)
-def batch_to_space(node: Node, x: Any, block: Any, crops: Any) -> Any:
+def batch_to_space(node: TfliteNode, x: Any, block: Any, crops: Any) -> Any:
     sizes, rank = integers(block), len(block)
     pairs = ((rank + 1 + axis, axis) for axis in range(rank))
     blocks = x.reshape(*sizes, -1, *x.shape[1:]).permute(rank, *itertools.chain(*pairs), -1)
@@ -221,27 +221,27 @@ def batch_to_space(node: Node, x: Any, block: Any, crops: Any) -> Any:
 
 
 @converts("SHAPE")
-def shape_of(node: Node, x: Any) -> Any:
+def shape_of(node: TfliteNode, x: Any) -> Any:
     return torch.tensor(x.shape, dtype=torch.int64)
 
 
 @converts("RANK")
-def rank_of(node: Node, x: Any) -> Any:
+def rank_of(node: TfliteNode, x: Any) -> Any:
     return torch.tensor(x.ndim)
 
 
 @converts("ZEROS_LIKE")
-def zeros_like(node: Node, x: Any) -> Any:
+def zeros_like(node: TfliteNode, x: Any) -> Any:
     return torch.zeros(x.shape, dtype=x.dtype)
 
 
 @converts("FILL")
-def fill(node: Node, shape: Any, value: Any) -> Any:
+def fill(node: TfliteNode, shape: Any, value: Any) -> Any:
     return call(aten.expand.default, value, integers(shape))
 
 
 @converts("RANGE")
-def range_(node: Node, start: Any, limit: Any, step: Any) -> Any:
+def range_(node: TfliteNode, start: Any, limit: Any, step: Any) -> Any:
     return torch.arange(_one(start), _one(limit), _one(step))
 
 

@@ -11,7 +11,7 @@ from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.weights import MAX_LEVEL
 from ethosc.importers.builder import call
-from ethosc.importers.tflite.node import Node, NotConverted, converts, qparams, rounded
+from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts, qparams, rounded
 from ethosc.ir import INT16
 
 # The fixed point of the integer LSTM: a gate's sum, and the gate.
@@ -34,7 +34,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return call(aten.linear.default, x, weight, bias)
 
 
-def _time_axis(node: Node, x: Any) -> int | None:
+def _time_axis(node: TfliteNode, x: Any) -> int | None:
     return None if x.ndim == 2 else int(not node.options.timeMajor)
 
 
@@ -43,7 +43,7 @@ def _steps(x: Any, axis: int | None) -> Any:
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
-def lstm(node: Node, *operands: Any) -> Any:
+def lstm(node: TfliteNode, *operands: Any) -> Any:
     if len(operands) <= _CELL or any(x is not None for x in operands[_NORMS:]):
         raise NotConverted("it has layer normalization, or is of the basic kind")
     x, hidden, cell = operands[0], operands[_HIDDEN], operands[_CELL]
@@ -99,7 +99,7 @@ def _clipped(x: Any, limit: float) -> Any:
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
-def rnn(node: Node, x: Any, weight: Any, recurrent: Any, bias: Any, hidden: Any) -> Any:
+def rnn(node: TfliteNode, x: Any, weight: Any, recurrent: Any, bias: Any, hidden: Any) -> Any:
     results, axis = [], _time_axis(node, x)
     for driven in _steps(_linear(x, weight, bias), axis):
         results.append(hidden := node.activated(driven + _linear(hidden, recurrent)))
@@ -108,7 +108,7 @@ def rnn(node: Node, x: Any, weight: Any, recurrent: Any, bias: Any, hidden: Any)
 
 
 @converts("SVDF")
-def svdf(node: Node, x: Any, features: Any, taps: Any, bias: Any, state: Any) -> Any:
+def svdf(node: TfliteNode, x: Any, features: Any, taps: Any, bias: Any, state: Any) -> Any:
     batch, (filters, memory), quant = x.shape[0], taps.shape, node.quant(4)
     newest = rounded(_linear(x, features), quant).reshape(batch, filters, 1)
     window = cat([state.reshape(batch, filters, memory).narrow(2, 1, memory - 1), newest], 2)

@@ -6,7 +6,7 @@ import torch
 
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
-from ethosc.importers.tflite.node import Node, converts, integers
+from ethosc.importers.tflite.node import TfliteNode, converts, integers
 
 _REDUCTIONS = {
     "MEAN": aten.mean.dim, "SUM": aten.sum.dim_IntList, "REDUCE_MAX": aten.amax.default,
@@ -18,30 +18,30 @@ def _axes(x: Any, axes: Any) -> list[int]:
     return sorted({axis % x.ndim for axis in integers(axes.reshape(-1))})
 
 
-def _keeps_axes(node: Node) -> bool:
+def _keeps_axes(node: TfliteNode) -> bool:
     return bool(node.options and node.options.keepDims)
 
 
 @converts(*_REDUCTIONS)
-def reduce(node: Node, x: Any, axes: Any) -> Any:
+def reduce(node: TfliteNode, x: Any, axes: Any) -> Any:
     return call(_REDUCTIONS[node.name], x, _axes(x, axes), _keeps_axes(node)) if axes.numel() else x
 
 
 @converts("REDUCE_PROD")
-def product(node: Node, x: Any, axes: Any) -> Any:
+def product(node: TfliteNode, x: Any, axes: Any) -> Any:
     for dim in reversed(_axes(x, axes)):
         x = call(aten.prod.dim_int, x, dim, _keeps_axes(node))
     return x
 
 
 @converts("ARG_MAX", "ARG_MIN")
-def position_of_extreme(node: Node, x: Any, axis: Any) -> Any:
+def position_of_extreme(node: TfliteNode, x: Any, axis: Any) -> Any:
     op = aten.argmax.default if node.name == "ARG_MAX" else aten.argmin.default
     return call(op, x, *_axes(x, axis))
 
 
 @converts("CUMSUM")
-def running_sum(node: Node, x: Any, axis: Any) -> Any:
+def running_sum(node: TfliteNode, x: Any, axis: Any) -> Any:
     (dim,), options = _axes(x, axis), node.options
     backwards = options and options.reverse
     x = call(aten.flip.default, x, [dim]) if backwards else x
@@ -53,17 +53,17 @@ def running_sum(node: Node, x: Any, axis: Any) -> Any:
 
 
 @converts("SOFTMAX")
-def softmax(node: Node, x: Any) -> Any:
+def softmax(node: TfliteNode, x: Any) -> Any:
     return call(aten.softmax.int, x if node.options.beta == 1 else x * node.options.beta, -1)
 
 
 @converts("LOG_SOFTMAX")
-def log_softmax(node: Node, x: Any) -> Any:
+def log_softmax(node: TfliteNode, x: Any) -> Any:
     return call(aten.log_softmax.int, x, -1)
 
 
 @converts("L2_NORMALIZATION")
-def l2_normalize(node: Node, x: Any) -> Any:
+def l2_normalize(node: TfliteNode, x: Any) -> Any:
     count = x.shape[-1]
     if not isinstance(x, torch.Tensor) and count > 1:
         result = call(aten.rms_norm.default, x, [count], None, 1e-12 / count)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import SupportsFloat
 
 import numpy as np
-
-from ethosc.report.data import OutputError, PartError
 
 MAX_DB = 100.0
 # Below this, the error is more than a tenth of the signal; below this, a third.
@@ -19,6 +17,41 @@ POOR_AGREEMENT = 0.9
 MAX_COLUMNS, MAX_SMALL = 16, 256
 # With fewer samples than this, neither their spread nor their median means anything.
 MIN_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class PartError:
+    """One part of an output that is a concatenation, or one column."""
+
+    name: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """An output against the reference. A figure that does not apply to the output is None."""
+
+    name: str
+    sqnr_db: float | None
+    cosine: float | None
+    max_error: float
+    clipped: float | None
+    """The share of reference values that lie outside the output's range."""
+    agreement: float | None
+    """The share of equal elements for integers and masks; of equal top-1 for class scores."""
+    parts: tuple[PartError, ...] = ()
+    accuracy: float | None = None
+    """Top-1 against labels."""
+    reference_accuracy: float | None = None
+    variation_db: float | None = None
+    """Like the SQNR, with each element's variance over the samples as the signal."""
+    columns: tuple[PartError, ...] = ()
+    """The same for each column of a small output."""
+    median_sqnr_db: float | None = None
+    lowest_sqnr_db: float | None = None
+    """Of one sample, whose signal is taken as no less than the mean."""
+    largest_share: float | None = None
+    """Of the signal, that one sample supplies."""
 
 
 def decibels(signal: float, noise: float) -> float:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.qparams import QParams
-from ethosc.ir import INT8, DType
+from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.plan import MASK_MARGIN, MASKED
 
 BINS = 2048

@@ -110,13 +110,13 @@ def test_the_drop_in_classes_keep_state(name):
 
 
 def slow_mean(self, x):
-    self.mean.mul_(0.998).add_(x / 4 + 1, alpha=0.002)
+    self.mean.mul_(0.998).add_(x / 4, alpha=0.002)
     return self.layer(self.mean)
 
 
 def test_the_summary_shows_drift_and_the_default_widens_the_state():
     torch.manual_seed(0)
-    model, (steps, unseen) = Stateful(slow_mean, mean=torch.zeros(1, 8)), torch.randn(2, 300, 1, 8)
+    model, (steps, unseen) = Stateful(slow_mean, mean=torch.ones(1, 8)), torch.randn(2, 300, 1, 8)
     with pytest.warns(UserWarning, match="poor|lost"):
         narrow = ethosc.compile(model, list(steps), precision="int8")
     wide = ethosc.compile(model, list(steps), io="int8")

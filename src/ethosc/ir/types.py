@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -87,6 +88,8 @@ class Requant:
     @classmethod
     def of(cls, scale: ArrayLike, zero_point: int, dtype: DType, bits: int = 31) -> Requant:
         """The nearest to a real scale, with `bits` bits in each multiplier."""
+        if isinstance(scale, float | int):
+            return _of_one(scale, zero_point, dtype, bits)
         scales = np.atleast_1d(np.asarray(scale, np.float64))
         require(np.all(np.isfinite(scales) & (scales >= 0)), "a scale is negative or not finite")
         if np.all(scales == scales[0]):
@@ -135,3 +138,9 @@ class Requant:
             "per channel" if self.per_channel else f"{self.multiplier[0] / 2 ** self.shift[0]:.6g}"
         )
         return f"(x {scale} {self.zero_point:+})"
+
+
+@functools.lru_cache(4096)
+def _of_one(scale: float, zero_point: int, dtype: DType, bits: int) -> Requant:
+    """Every add asks for the same few, each time that it is evaluated or emitted."""
+    return Requant.of([scale], zero_point, dtype, bits)

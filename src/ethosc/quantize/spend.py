@@ -12,6 +12,8 @@ from ethosc.quantize.promote import Promotable, Promoter
 
 # The shares of int8's cycles that may be added: in any case, and to mend a poor output.
 NEARLY_FREE, WHILE_POOR = 0.03, 0.15
+# In a tiny model, no share would pay for a wider state. It may have this many cycles in any case.
+FOR_STATE = 500
 # An output is mended to this much above poor, since other data than the probes will measure less.
 MARGIN_DB = 3.0
 # Less than this is not worth a cycle, and less than this is not worth a change to firmware.
@@ -72,6 +74,8 @@ class _Search:
         inner = [x for x in self.ranked if not x.is_edge]
         free = self.within(inner, NEARLY_FREE - held_back)
         share = WHILE_POOR if needs_mending(self.evaluator.errors(self.narrow)) else NEARLY_FREE
+        if share == WHILE_POOR and any(x.is_state for x in self.ranked):
+            share = max(share, FOR_STATE / max(self.evaluator.estimated(self.narrow).cycles, 1))
         if self.lowest(free) >= POOR_DB:
             return free, share
         chosen = self.mending(inner, free, share - held_back)

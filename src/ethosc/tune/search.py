@@ -26,6 +26,8 @@ FORM_TRIALS = 1500
 WORK = 16_000_000
 WORK_PER_NODE = 4000
 MIN_TRIALS, MAX_TRIALS = 3, 16
+# Beyond this, Vela's time grows with the square of the nodes, and no runner-up is worth a run.
+MANY_NODES = 2500
 # Each round lowers one peak, and each tiling computes more rows twice than the one before.
 TILINGS, TILING_ROUNDS = 4, 2
 # Two sweeps of so many sizes in all place the arena to within a few percent.
@@ -67,7 +69,8 @@ class Tuner:
             return self.untuned(graph, profile=True)
         weights = sum(n.op.weights.size for n in graph.nodes if isinstance(n.op, ir.Conv))
         count = WORK // (weights + WORK_PER_NODE * len(graph.nodes))
-        count = min(max(count, MIN_TRIALS), MAX_TRIALS)
+        is_huge = len(graph.nodes) > MANY_NODES or weights > MIN_TRIALS * WORK
+        count = 0 if is_huge else min(max(count, MIN_TRIALS), MAX_TRIALS)
         if self.schedule.optimise is None and self.schedule.arena is None:
             trials = self._search_freely(graph, count)
         else:

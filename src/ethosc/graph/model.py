@@ -149,6 +149,8 @@ class Call:
         if self.op is aten.reshape.default and self.quant is None and self.scope is None:
             return self.args[0].reshape(*shape)
         shape = tuple(self.numel() // -math.prod(shape) if n == -1 else n for n in shape)
+        if math.prod(shape) != self.numel():
+            raise ValueError(f"{list(self.shape)} cannot take the shape {list(shape)}")
         if shape == self.shape:
             return self
         return Call(aten.reshape.default, (self, list(shape)), {}, shape, self.dtype)

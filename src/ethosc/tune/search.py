@@ -69,8 +69,13 @@ class Tuner:
             return self.untuned(graph, profile=True)
         weights = sum(n.op.weights.size for n in graph.nodes if isinstance(n.op, ir.Conv))
         count = WORK // (weights + WORK_PER_NODE * len(graph.nodes))
+        count = min(max(count, MIN_TRIALS), MAX_TRIALS)
         is_huge = len(graph.nodes) > MANY_NODES or weights > MIN_TRIALS * WORK
-        count = 0 if is_huge else min(max(count, MIN_TRIALS), MAX_TRIALS)
+        if is_huge and not self.goal.smallest:
+            with contextlib.suppress(NoForm, VelaError):
+                only = self._compile(graph, self.ranking.choose, self.schedule, profile=True)
+                if self.goal.fits(only.compiled.sram):
+                    return only
         if self.schedule.optimise is None and self.schedule.arena is None:
             trials = self._search_freely(graph, count)
         else:

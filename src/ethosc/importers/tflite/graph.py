@@ -205,7 +205,10 @@ class Importer:
         if is_main and self._open.intersection(operator.inputs):
             raise NotConverted("the shape of its input depends on the data")
         if node.name in _VARIABLE_OPERATORS:
-            return self._access_variable(node, operands, values)
+            try:
+                return self._access_variable(node, operands, values)
+            except (AttributeError, LookupError, TypeError) as error:
+                raise InputError(f"a {node.name} is damaged ({summary(error)})") from error
         if is_main and node.name == "QUANTIZE" and self._quantize_in_place(node, operands[0]):
             values[operator.outputs[0]] = operands[0]
             return None

@@ -14,7 +14,7 @@ from benchmarks.targets import MAIN, TARGETS
 
 NAMES = {"ethosc": "ethosc", "executorch": "ExecuTorch", "tflite": "TFLite"}
 GROWTH = {
-    "steps": ("Steps of an `nn.LSTM(16, 32)`", 10, 100),
+    "steps": ("Steps of an `nn.GRU(16, 32)`", 20, 200),
     "layers": ("Layers in a stack of 3x3 convolutions", 10, 100),
     "samples": ("Calibration samples of 256 KiB, from a generator", 100, 1000),
 }

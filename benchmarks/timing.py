@@ -26,8 +26,8 @@ from benchmarks.targets import MAIN
 from benchmarks.worker import chosen, prepare_torch
 
 
-def lstm(steps: int) -> Case:
-    return plain(lambda: first(nn.LSTM(16, 32, batch_first=True)), (1, steps, 16))
+def gru(steps: int) -> Case:
+    return plain(lambda: first(nn.GRU(16, 32, batch_first=True)), (1, steps, 16))
 
 
 def stack(layers: int, side: int = 16) -> Case:
@@ -41,8 +41,8 @@ def stack(layers: int, side: int = 16) -> Case:
 # takes 256 KiB, so that keeping them would show.
 PROBES: dict[str, tuple[Case, int | None]] = {
     "memory/mobilenet_v2": (CASES["net/mobilenet_v2"], None),
-    "scaling/steps_10": (lstm(10), None),
-    "scaling/steps_100": (lstm(100), None),
+    "scaling/steps_20": (gru(20), None),
+    "scaling/steps_200": (gru(200), None),
     "scaling/layers_10": (stack(10), None),
     "scaling/layers_100": (stack(100), None),
     "scaling/samples_100": (stack(3, 64), 100),

@@ -19,7 +19,6 @@ from ethosc.lower.registry import is_supported
 from ethosc.messages import quiet, summary
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.stages import build
-from ethosc.pipeline.verify import Mismatch
 from ethosc.target import resolve
 from ethosc.tune import Goal
 
@@ -67,9 +66,9 @@ def outcome(case, opset, compiles=True):
     options = Options(resolve(case.target), Goal(tunes=False), quant=quant_for(case.wide))
     try:
         result = build(source, samples, options, [])
-    except Mismatch:
-        raise
     except ethosc.Error as error:
+        if "fault in ethosc" in str(error):
+            raise
         return "refused", str(error)
     outputs_of(result, case.target, samples[1:])
     with torch.no_grad():
@@ -88,10 +87,12 @@ def main():
     torch.set_num_threads(1)
     counts = Counter()
     for seed in range(arguments.first, arguments.first + arguments.count):
-        # An ONNX file has no state of its own.
-        case = draw_case(seed, [name for name in FAMILIES if name != "memory"])
+        # An ONNX file has no state of its own, and TorchScript's exporter no complex numbers.
+        opset = OPSETS[seed % len(OPSETS)]
+        left_out = {"memory", "spectra"} if opset else {"memory"}
+        case = draw_case(seed, [name for name in FAMILIES if name not in left_out])
         try:
-            kind, reason = outcome(case, OPSETS[seed % len(OPSETS)], not arguments.import_only)
+            kind, reason = outcome(case, opset, not arguments.import_only)
         except Exception as error:
             kind, reason = (
                 "FAILED",

@@ -14,6 +14,7 @@ from benchmarks.targets import TARGETS
 
 # Asking for the name loads the compiler here, once, ahead of the forks.
 from ethosc import compile as ethosc_compile
+from ethosc.export import pte  # noqa: F401
 
 
 def build(
@@ -22,7 +23,9 @@ def build(
     target: str,
     **options: Any,
 ) -> Any:
-    return ethosc_compile(exported, samples, target, *TARGETS[target], precision="int8", **options)
+    result = ethosc_compile(exported, samples, target, *TARGETS[target], precision="int8", **options)
+    assert result.pte, "the file is written only when it is asked for, and that takes time too"
+    return result
 
 
 def flow(case: Case, target: str, folder: Path, **options: Any) -> Row:

@@ -10,14 +10,12 @@ from __future__ import annotations
 import argparse
 import collections
 import functools
-import multiprocessing
 import random
 import resource
 import signal
 import time
 import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -130,10 +128,9 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=10, help="longer than this is a hang")
     options = parser.parse_args()
 
-    # Writing a .pte imports torch, whose mappings alone would exceed the memory cap.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        corpus = originals(pool.submit(make_ptes).result())
-    resource.setrlimit(resource.RLIMIT_AS, (options.memory_mib << 20,) * 2)
+    corpus = originals(make_ptes())
+    # Not RLIMIT_AS: the libraries that torch maps would exceed that on their own.
+    resource.setrlimit(resource.RLIMIT_DATA, (options.memory_mib << 20,) * 2)
     signal.signal(signal.SIGALRM, on_alarm)
 
     outcomes: collections.Counter[tuple[str, str]] = collections.Counter()

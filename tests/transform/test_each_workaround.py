@@ -223,6 +223,13 @@ def break_chain():
 
 
 @case
+def copy_shared_slice():
+    part = ir.narrow(tensor(1, 1, 8, 5), 3, 0, 3)
+    product = ir.MatMul((0, 0), 0, Requant.of(0.005, 0, INT8))
+    return Case([ir.Copy()(part), product(tensor(1, 4, 3), ir.reshape(part, 1, 8, 3))])
+
+
+@case
 def keep_sliced_whole():
     whole = times_one(ir.Copy()(tensor(1, 20, 19, 8)), 0.9)
     return Case([times_one(ir.narrow(whole, 1, 1, 8), 0.9)], schedule=SMALL)

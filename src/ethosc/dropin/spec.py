@@ -30,6 +30,7 @@ class EthosUCompileSpec(stock.EthosUCompileSpec):  # type: ignore[misc]
         extra_flags: Sequence[str] | None = None,
         config_ini: str | os.PathLike[str] | None = "Arm/vela.ini",
         external_block_placements: Any = None,
+        *,
         max_scratch_size: int | None = None,
     ) -> None:
         """`extra_flags` are Vela's. An arena size or a strategy among them is not tuned."""

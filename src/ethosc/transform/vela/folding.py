@@ -26,6 +26,11 @@ def copy_slices(node: Node, uses: Uses) -> Node | None:
     return with_copies(node, lambda x: x.match(ir.Slice) and read in (None, x))
 
 
+def copy_shared_slice(node: Node[ir.MatMul], uses: Uses) -> Node | None:
+    """A slice with other readers is forgotten even as MATMUL's second operand."""
+    return with_copies(node, lambda x: x.match(ir.Slice) and uses(x) > 1)
+
+
 def copy_before_rescale(node: Node, uses: Uses) -> Node | None:
     """Vela rescales each part of a concatenation on its own, so that is a slice as well."""
     if not rescales_operands_apart(node):

@@ -1,4 +1,4 @@
-"""A compiler from PyTorch to Arm Ethos-U NPUs.
+"""A compiler from PyTorch, .tflite and ONNX to Arm Ethos-U NPUs.
 
 The names in `__all__` are the public interface. Each is imported when first used, so that
 importing ethosc does not import torch.

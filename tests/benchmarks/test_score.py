@@ -79,7 +79,7 @@ def test_page_gives_the_figures_the_losses_and_a_chart(store: Store) -> None:
     times = {"net/d": {"ethosc": 1.0, "executorch": 4.0}}
     times["net/e"] = {"ethosc": 9.0, "executorch": None}
     store.write("timing", MAIN, times, {"machine": "abacus"})
-    probes = {f"scaling/steps_{n}": {"seconds": n / 5 + 2, "peak_mib": 500} for n in (10, 100)}
+    probes = {f"scaling/steps_{n}": {"seconds": n / 5 + 2, "peak_mib": 500} for n in (20, 200)}
     store.write("scaling", MAIN, probes, {"machine": "abacus"})
     text = written(store)
     for wanted in (
@@ -87,7 +87,7 @@ def test_page_gives_the_figures_the_losses_and_a_chart(store: Store) -> None:
         "for size: ethosc | 1.20x cycles, 0.40x SRAM (n=1) |",
         "for size: ExecuTorch | 1.10x cycles, 0.70x SRAM (n=1) |",
         "against ExecuTorch | 0.25x (n=1) |",
-        "| 4.0 to 22.0 | 5.5x |",
+        "| 6.0 to 42.0 | 7.0x |",
         "Hardware: abacus.",
         "| `net/d` | 600 flash | 800 / 90.0 / 40.0 |",
     ):

@@ -56,6 +56,21 @@ def test_a_poor_output_is_mended_within_15_percent():
     assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 4
 
 
+def test_an_input_that_int8_rounds_to_zero_is_widened_whatever_the_weights_seem_to_lose():
+    """The weights round exactly, which no estimate knows, and ignore the one loud feature."""
+    torch.manual_seed(0)
+    model = nn.Linear(16, 64, bias=False).requires_grad_(False)
+    model.weight[:] = torch.randint(-10, 11, (64, 16)) / 127
+    model.weight[:, :2] = torch.tensor([0.0, 1.0])
+    loudness = torch.tensor([1000.0, 0.0] + [1.0] * 14)
+    samples, unseen = (
+        [(x * loudness,) for (x,) in samples_for((1, 16), count=24, seed=seed)] for seed in (1, 2)
+    )
+    result = ethosc.compile(model, samples, "ethos-u55-128")
+    assert edge_types(result)[0] == "int16"
+    assert unseen_sqnr(model, result, unseen) > 15
+
+
 def test_a_compute_bound_model_that_is_not_poor_stays_within_3_percent():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3))

@@ -69,10 +69,19 @@ class _Search:
         self.promoter, self.evaluator, self.narrow = promoter, promoter.evaluator, narrow
         self.ranked = promoter.ranked
 
+    @property
+    def noise(self) -> float:
+        return sum(x.noise for x in self.ranked) + sum(self.promoter.noise.weights.values())
+
+    def is_negligible(self, ranked: list[Promotable]) -> bool:
+        """By an estimate that holds only for small errors, so a poor model is measured anyway."""
+        has_state = any(x.is_state for x in ranked)
+        return not has_state and sum(x.noise for x in ranked) < NEGLIGIBLE * self.noise
+
     def choose(self, held_back: float) -> tuple[list[Promotable], float]:
         """What to widen, and the share of cycles that this is allowed."""
         inner = [x for x in self.ranked if not x.is_edge]
-        free = self.within(inner, NEARLY_FREE - held_back)
+        free = [] if self.is_negligible(inner) else self.within(inner, NEARLY_FREE - held_back)
         share = WHILE_POOR if needs_mending(self.evaluator.errors(self.narrow)) else NEARLY_FREE
         if share == WHILE_POOR and any(x.is_state for x in self.ranked):
             share = max(share, FOR_STATE / max(self.evaluator.estimated(self.narrow).cycles, 1))
@@ -114,12 +123,7 @@ class _Search:
 
     def within(self, ranked: list[Promotable], share: float) -> list[Promotable]:
         """The best buys that add at most `share` to the cycles."""
-        total = sum(x.noise for x in self.ranked) + sum(self.promoter.noise.weights.values())
-        if not ranked or (
-            self.promoter.noise.total
-            and not any(x.is_state for x in ranked)
-            and sum(x.noise for x in ranked) < NEGLIGIBLE * total
-        ):
+        if not ranked:
             return []
         cycles = self.evaluator.estimated(self.narrow).cycles
         # Between two int16 tensors nothing need be converted, so all may cost less than most.
@@ -128,7 +132,7 @@ class _Search:
         best: list[Promotable] = []
         budget, low, high = share * cycles, 0.0, math.inf
         for _ in range(TRIES if share > 0 else 0):
-            chosen = _best_buys(ranked, budget, NEGLIGIBLE * total / len(ranked))
+            chosen = _best_buys(ranked, budget, NEGLIGIBLE * self.noise / len(ranked))
             added = self.added(chosen)
             if added <= share:
                 best, low = chosen, budget

@@ -230,6 +230,13 @@ def copy_shared_slice():
 
 
 @case
+def copy_broadcast_slice():
+    part = ir.narrow(tensor(1, 1, 1, 32), 3, 16, 16)
+    product = ir.Mul((0, 0), Requant.of(0.01, 0, INT8))
+    return Case([product(rescale(tensor(1, 1, 2, 16), 0.7), part)], U85)
+
+
+@case
 def keep_sliced_whole():
     whole = times_one(ir.Copy()(tensor(1, 20, 19, 8)), 0.9)
     return Case([times_one(ir.narrow(whole, 1, 1, 8), 0.9)], schedule=SMALL)

@@ -16,7 +16,7 @@ from ethosc.ir import INT16, Node, Shape
 from ethosc.target import Limits
 from ethosc.transform.rewrite import Uses
 from ethosc.transform.shapes import divisors, four_axes, regroup
-from ethosc.transform.vela.common import FUSED, may_share_shape
+from ethosc.transform.vela.common import FUSED, may_share_shape, with_copies
 
 MAX_CHAIN = 4
 
@@ -60,6 +60,16 @@ def chain_in_written_shape(node: Node, uses: Uses) -> Node | None:
         if any(four_axes(x)[-2:] == four_axes(shape)[-2:] for x in _shapes(chained, node, uses)):
             return ir.reshape(node.op(*(ir.reshape(x, *shape) for x in node.inputs)), *node.shape)
     return None
+
+
+def copy_broadcast_slice(node: Node, uses: Uses) -> Node | None:
+    """In a chain, Vela misplaces a slice that is broadcast, if the tensor that it is cut from has
+    as many elements as the result."""
+    size = math.prod(node.shape)
+    return with_copies(
+        node,
+        lambda x: x.match(ir.Slice) and math.prod(x.shape) < size == math.prod(x.inputs[0].shape),
+    )
 
 
 def _bricks(shape: Shape) -> int:

@@ -23,7 +23,9 @@ def build(
     target: str,
     **options: Any,
 ) -> Any:
-    result = ethosc_compile(exported, samples, target, *TARGETS[target], precision="int8", **options)
+    result = ethosc_compile(
+        exported, samples, target, *TARGETS[target], precision="int8", **options
+    )
     assert result.pte, "the file is written only when it is asked for, and that takes time too"
     return result
 

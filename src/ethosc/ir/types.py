@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -50,6 +50,18 @@ def shrunk(case, error, tuned):
     return case, error
 
 
+def tally(attempt, seeds):
+    """Prints each reason and then the count of each kind of outcome. Returns the exit status."""
+    counts = Counter()
+    for seed in seeds:
+        kind, reason = attempt(seed)
+        counts[kind] += 1
+        if reason:
+            print(f"seed {seed} {kind}: {reason}", flush=True)
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return int("FAILED" in counts)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -60,24 +72,19 @@ def main():
     gc.freeze()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    counts = Counter()
-    for seed in range(arguments.first, arguments.first + arguments.count):
+
+    def attempt(seed):
         case, tuned = draw_case(seed), random.Random(-seed).randrange(arguments.tune_every) == 0
         if arguments.targets:
             case = replace(case, target=arguments.targets[seed % len(arguments.targets)])
         try:
-            kind, reason = outcome(case, tuned)
+            return outcome(case, tuned)
         except Exception as error:
             case, error = shrunk(case, error, tuned)
-            kind, reason = (
-                "FAILED",
-                f"{case}\n{''.join(traceback.format_exception(error, limit=-3, chain=False))}",
-            )
-        counts[kind] += 1
-        if reason:
-            print(f"seed {seed} {kind}: {reason}", flush=True)
-    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    return int("FAILED" in counts)
+            trace = traceback.format_exception(error, limit=-3, chain=False)
+            return "FAILED", f"{case}\n{''.join(trace)}"
+
+    return tally(attempt, range(arguments.first, arguments.first + arguments.count))
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ import io
 import sys
 import traceback
 import warnings
-from collections import Counter
 
 import numpy as np
 import onnx
 import torch
+from fuzz_models import tally
 from onnx_models import imported, run_original
 from random_models import FAMILIES, draw_case
 from witness import check_each_op, outputs_of, quant_for
@@ -85,24 +85,18 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    counts = Counter()
-    for seed in range(arguments.first, arguments.first + arguments.count):
+
+    def attempt(seed):
         # An ONNX file has no state of its own, and TorchScript's exporter no complex numbers.
         opset = OPSETS[seed % len(OPSETS)]
         left_out = {"memory", "spectra"} if opset else {"memory"}
         case = draw_case(seed, [name for name in FAMILIES if name not in left_out])
         try:
-            kind, reason = outcome(case, opset, not arguments.import_only)
+            return outcome(case, opset, not arguments.import_only)
         except Exception as error:
-            kind, reason = (
-                "FAILED",
-                f"{case}\n{''.join(traceback.format_exception(error, limit=-3))}",
-            )
-        counts[kind] += 1
-        if reason:
-            print(f"seed {seed} {kind}: {reason}", flush=True)
-    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    return int("FAILED" in counts)
+            return "FAILED", f"{case}\n{''.join(traceback.format_exception(error, limit=-3))}"
+
+    return tally(attempt, range(arguments.first, arguments.first + arguments.count))
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ MAX_INPUT_SPREAD = 4.0
 
 def fold(model: Model) -> Model:
     def rule(old: Call, call: Call) -> Call | None:
-        if parts := _as_affine(call):
-            source = _as_affine(old)
+        if parts := as_affine(call):
+            source = as_affine(old)
             alone = source is not None and model.only_user(source[0]) is old
             return _fold_affine(call, *parts, alone=alone)
         if (layer := Layer.of(call)) and all(map(Layer.of, model.users[old.args[0]])):
@@ -30,7 +30,7 @@ def fold(model: Model) -> Model:
     return model.rewrite(rule)
 
 
-def _as_affine(call: Call) -> tuple[Call, Tensor, Tensor] | None:
+def as_affine(call: Call) -> tuple[Call, Tensor, Tensor] | None:
     """(x, scale, shift), if the call is x * scale + shift and does not broadcast x."""
     if len(call.inputs) != 1 or not call.is_float:
         return None
@@ -73,7 +73,7 @@ def _fold_affine(call: Call, x: Call, scale: Tensor, shift: Tensor, *, alone: bo
         gain, offset = (_along(c, x, layer.output_axis) for c in (scale, shift))
         if gain is not None and offset is not None:
             return _in_place_of(call, layer.scale_outputs(gain, offset).call)
-    if foldable and (inner := _as_affine(x)):
+    if foldable and (inner := as_affine(x)):
         x, scale, shift = inner[0], inner[1] * scale, inner[2] * scale + shift
     result = affine(x, None if bool((scale == 1).all()) else scale, shift if shift.any() else None)
     if result is x:
@@ -87,7 +87,7 @@ def _in_place_of(old: Call, new: Call) -> Call:
 
 def _fold_input(layer: Layer) -> Call | None:
     source = layer.call.args[0]
-    parts = _as_affine(source)
+    parts = as_affine(source)
     if not parts or source.quant or source.group or layer.call.op in TRANSPOSED_CONVS.values():
         return None
     x, scale, shift = parts

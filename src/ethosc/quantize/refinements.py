@@ -13,6 +13,7 @@ from ethosc.quantize.candidate import Candidate, Evaluator, noise_of
 from ethosc.quantize.config import QuantConfig
 from ethosc.quantize.drift import without_drift
 from ethosc.quantize.equalize import equalize
+from ethosc.quantize.rotate import rotate
 from ethosc.quantize.rounding import (
     measure_inputs,
     nearest_weights,
@@ -55,6 +56,11 @@ def refine(candidate: Candidate, refinements: Sequence[Refinement], fit: Fit) ->
     return candidate
 
 
+def rotate_streams(candidate: Candidate, fit: Fit) -> Candidate | None:
+    rotated = rotate(candidate.model, fit.samples)
+    return fit.calibrated(rotated) if rotated else None
+
+
 def equalize_channels(candidate: Candidate, fit: Fit) -> Candidate | None:
     """One sample is too few to say which channels are small."""
     evened = equalize(candidate.model, fit.samples) if len(fit.samples) > 1 else None
@@ -78,7 +84,7 @@ def correct_drift(candidate: Candidate, fit: Fit) -> Candidate | None:
 
 # These decide which tensors there are and how their ranges are chosen, so they come before the
 # rest of the data is read.
-RANGE_REFINEMENTS: tuple[Refinement, ...] = (equalize_channels, clip_nothing)
+RANGE_REFINEMENTS: tuple[Refinement, ...] = (rotate_streams, equalize_channels, clip_nothing)
 WEIGHT_REFINEMENTS: tuple[Refinement, ...] = (correct_biases,)
 # These hold only for the very ranges and weights that they were fitted to.
 LAST_REFINEMENTS: tuple[Refinement, ...] = (correct_drift,)

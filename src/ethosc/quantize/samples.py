@@ -69,6 +69,9 @@ def draw(
         extents.append([(float(x.min()), float(x.median()), float(x.max())) for x in real])
     wild = () if stream else _wild(extents)
     order = sorted(set(range(len(keys))).difference(wild), key=keys.__getitem__)
+    if stream:
+        # The first step has no past, and may reach far beyond the others.
+        order.sort(key=bool)
     enough = len(order) >= MIN_TO_HOLD_OUT and not stream
     held = min(len(order) // 3, _affordable(model, *HELD_OUT)) if enough else 0
     fit = [spool[index] for index in order[held : held + MAX_FIT]]

@@ -215,11 +215,12 @@ def _as_chosen(call, candidate):
 
 
 def _is_faint(norm, rounded, quant):
-    """The rows that span only a few int16 steps, for which docs/limits.md promises nothing."""
+    """The rows that span too few steps, for which docs/limits.md promises nothing."""
     x, axes = rounded[norm.args[0]].numpy(), tuple(range(-len(norm.args[1]), 0))
     if norm.op is torch.ops.aten.layer_norm.default:
         x = x - x.mean(axes, keepdims=True)
-    return (np.sqrt((x**2).mean(axes, keepdims=True)) < 6 * quant.scale) & (quant.dtype is INT16)
+    steps = 6 if quant.dtype is INT16 else 0.25
+    return np.sqrt((x**2).mean(axes, keepdims=True)) < steps * quant.scale
 
 
 def _terms(call, rounded):

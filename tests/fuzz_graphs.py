@@ -15,6 +15,7 @@ from ethosc.backend.schedule import Schedule
 from ethosc.pipeline.regions import prepared
 from ethosc.transform.legalize import legalize
 from ethosc.transform.rewrite import rewired
+from ethosc.transform.tiling import tilings
 from ethosc.transform.vela.workarounds import work_around
 
 
@@ -28,9 +29,10 @@ def draw_legal(seed, chips=CHIPS):
     choices, vela = random.Random(seed), vela_for(chips[seed % len(chips)])
     graph, feed = draw_graph(seed, vela.target.limits)
     limits = vela.target.limits
-    legal = legalize(
-        varied(prepared(graph), limits, choices), limits, lambda _, x: choices.choice(x)
-    )
+    changed = varied(prepared(graph), limits, choices)
+    if choices.random() < 0.3:
+        changed = next(tilings(changed), changed)
+    legal = legalize(changed, limits, lambda _, x: choices.choice(x))
     kept = [feed[i].reshape(x.shape) for i, x in zip(legal.kept, legal.graph.inputs, strict=True)]
     assert_same(legal.graph.verify().evaluate(kept), graph.evaluate(feed))
     return legal.graph, kept, vela, Schedule(optimise=choices.choice([None, "Size"]))

@@ -1,6 +1,5 @@
 import re
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +11,6 @@ from ethosc.backend.schedule import Schedule
 from ethosc.backend.vela import Vela
 from ethosc.pipeline.regions import prepared
 from ethosc.target import resolve
-from ethosc.transform.tiling import tilings
 from ethosc.tune import Goal, Tuner
 
 SAMPLES = samples_for((1, 3, 48, 48))
@@ -96,19 +94,3 @@ class Residual(nn.Module):
 def test_the_layers_at_the_peak_are_tiled_so_that_no_large_tensor_is_whole():
     result = check(Residual(), samples=SAMPLES, goal=Goal(smallest=True))
     assert result.report.sram_bytes < 16 * 48 * 48
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_tiling_changes_no_bit(seed):
-    r = np.random.default_rng(seed)
-    kernel, stride, dilation = (int(r.integers(1, n)) for n in (6, 4, 3))
-    first = nn.Conv2d(3, 24, kernel, stride, int(r.integers(kernel)), dilation)
-    resize = nn.Upsample(scale_factor=r.choice([1.5, 2]), mode=r.choice(["nearest", "bilinear"]))
-    model = nn.Sequential(first, nn.Tanh(), resize, nn.MaxPool2d(3, 2, 1), nn.Conv2d(24, 2, 2))
-    samples = samples_for((1, 3, 40, 12), count=1)
-    graph = prepared(built(model, samples, verify=False).plan.regions[0].region.graph)
-    feed = [r.integers(-128, 128, node.shape) for node in graph.inputs]
-    tiled = list(tilings(graph))
-    assert tiled
-    for each in tiled:
-        np.testing.assert_array_equal(each.verify().evaluate(feed), graph.evaluate(feed))

@@ -127,6 +127,15 @@ class Graph:
     def uses(self) -> Counter[Node]:
         return Counter([*self.outputs, *(x for node in self.nodes for x in node.inputs)])
 
+    @cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        """In the order of `nodes`, once for each time that they read it."""
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for x in node.inputs:
+                found[x].append(node)
+        return found
+
     def trace(self, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Node, np.ndarray]]:
         """Every node with its exact value. A value is kept only until its last use."""
         values = {

@@ -37,9 +37,17 @@ class Region:
 
 
 def partition(
-    storage: Storage, signature: Signature, limits: Limits, refused: Mapping[Call, str]
+    storage: Storage,
+    signature: Signature,
+    limits: Limits,
+    refused: Mapping[Call, str],
+    *,
+    smallest: bool,
 ) -> Partition[Region]:
-    """`refused` holds the calls that are already known not to run on the NPU."""
+    """`refused` holds the calls that are already known not to run on the NPU.
+
+    With `smallest`, the least SRAM comes before the fewest cycles.
+    """
     structure, required = storage.structure, storage.required_by(signature)
     model, reasons, stated = structure.model, dict(refused), {**storage.stated, **required}
     unsigned = {call for call, spec in model.edges(signature) if spec.unsigned}
@@ -55,7 +63,7 @@ def partition(
                 lowering = Lowering(
                     replace(storage, stated=quants), limits, model.orders(signature)
                 )
-                if region := _lower(lowering, calls, required, reasons):
+                if region := _lower(lowering, calls, required, reasons, smallest):
                     quants |= {x.call: x.quant for x in region.outputs}
                     steps.append(region := _with_unsigned(region, unsigned))
                     stored |= {x.call: x.quant for x in (*region.inputs, *region.outputs)}
@@ -89,6 +97,7 @@ def _lower(
     calls: list[Call],
     required: Mapping[Call, QParams],
     reasons: dict[Call, str],
+    smallest: bool,
 ) -> Region | None:
     """None if any call turns out to be unsupported, after adding each such call to `reasons`."""
     model, known, inside = lowering.storage.structure.model, len(reasons), set(calls)
@@ -120,7 +129,8 @@ def _lower(
     graph = ir.Graph(tuple(lowering.inputs[call].node for call in entering), tuple(nodes))
     values = {call: lowering.value(call) for call in calls if lowering.has(call)}
     if lowering.storage.is_calibrated:
-        graph, inner = approximate(graph, [x.node for x in values.values()], lowering.limits)
+        watched = [x.node for x in values.values()]
+        graph, inner = approximate(graph, watched, lowering.limits, smallest=smallest)
         values = {
             call: replace(values[call], node=x) for call, x in zip(values, inner, strict=True)
         }

@@ -150,7 +150,8 @@ class IntegerEvaluator:
         return _estimate_of(plan, [region.compiled for region in plan.regions])
 
     def _make_partition(self, candidate: Candidate) -> Partition[Region]:
-        return partition(candidate.storage, self.signature, self.tuner.vela.target.limits, {})
+        limits, smallest = self.tuner.vela.target.limits, self.tuner.goal.smallest
+        return partition(candidate.storage, self.signature, limits, {}, smallest=smallest)
 
     def _trace_logits(self, model: Model) -> dict[Call, list[np.ndarray]]:
         calls = tuple(filter(None, map(logits_of, model.outputs)))

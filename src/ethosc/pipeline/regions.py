@@ -67,9 +67,8 @@ def compile_regions(
             return Partition(
                 outcome, parts.model, parts.signature.with_stored_state(held), parts.reasons
             )
-        parts = partition(
-            storage, signature, tuner.vela.target.limits, {**parts.reasons, **outcome}
-        )
+        limits, refused = tuner.vela.target.limits, {**parts.reasons, **outcome}
+        parts = partition(storage, signature, limits, refused, smallest=tuner.goal.smallest)
 
 
 def _compile(

@@ -13,14 +13,17 @@ from ethosc.transform.upsampling import fold_upsampling
 
 
 def approximate(
-    graph: ir.Graph, watched: Sequence[ir.Node], limits: Limits
+    graph: ir.Graph, watched: Sequence[ir.Node], limits: Limits, *, smallest: bool
 ) -> tuple[ir.Graph, Sequence[ir.Node]]:
-    """With it come the nodes that stand for `watched`. Those know nothing of a fold."""
+    """With it come the nodes that stand for `watched`. Those know nothing of a fold.
+
+    For the `smallest` SRAM nothing is folded, since strips of the plain graph take less.
+    """
     if not limits.fast_adds:
         count = len(graph.outputs)
         ends = snap_gains(ir.Graph(graph.inputs, (*graph.outputs, *watched))).outputs
         graph, watched = ir.Graph(graph.inputs, ends[:count]), ends[count:]
-    if _may_upsample(graph):
+    if not smallest and _may_upsample(graph):
         laid_out = absorb(lay_out(absorb(graph)))
         folded = fold_upsampling(laid_out)
         graph = graph if folded is laid_out else folded

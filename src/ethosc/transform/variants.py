@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -67,11 +66,7 @@ def compute_pieces(graph: ir.Graph) -> ir.Graph:
     Then the gates of a recurrent cell, or the queries, keys and values of attention, need no copy
     and are not all in SRAM at once.
     """
-    readers: defaultdict[Node, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for x in node.inputs:
-            readers[x].append(node)
-    ends = set(graph.outputs)
+    readers, ends = graph.readers, set(graph.outputs)
     cuts: dict[Node, tuple[Node, int, int]] = {}
     for node in graph.nodes:
         views = [x for x in readers[node] if x.match(ir.Reshape)]

@@ -28,8 +28,7 @@ WORK_PER_NODE = 4000
 MIN_TRIALS, MAX_TRIALS = 3, 16
 # Beyond this, Vela's time grows with the square of the nodes, and no runner-up is worth a run.
 MANY_NODES = 2500
-# Each round lowers one peak, and each tiling computes more rows twice than the one before.
-TILINGS, TILING_ROUNDS = 4, 2
+TILINGS, TILING_ROUNDS = 6, 2
 # Two sweeps of so many sizes in all place the arena to within a few percent.
 MAX_ARENA_TRIALS = 12
 # A variant of the graph that takes twice the SRAM must save a sixth of the cycles.
@@ -176,7 +175,7 @@ class Tuner:
         return trials
 
     def _search_tilings(self, graph: ir.Graph, schedule: Schedule) -> list[Trial]:
-        """Tiles the layers around the largest tensor, and then those around the next."""
+        """Each round tiles the best graph of the round before."""
         trials: list[Trial] = []
         for _ in range(TILING_ROUNDS):
             graphs: dict[int, ir.Graph] = {}
@@ -187,6 +186,8 @@ class Tuner:
             if not graphs:
                 break
             graph = graphs[min(graphs)]
+            with contextlib.suppress(NoForm, VelaError):
+                trials.append(self._compile(graph, self.ranking.choose, schedule))
         return trials
 
     def _search_schedules(self, start: Trial, count: int) -> list[Trial]:

@@ -31,13 +31,13 @@ def slice_before_producer(node: Node[ir.Slice], uses: Uses, steps: int = MAX_STE
         return None
     rows, parts = (start[1], start[1] + node.shape[1]), {}
     for operand in x.inputs:
-        first, stop = rows_read(x, operand, rows)
+        first, stop = rows_read(x, operand, rows, 1)
         part = ir.narrow(operand, 1, first, stop - first)
         moves = part.op != operand.op and uses(operand) == x.inputs.count(operand) == 1
         if moves and part.inputs == (operand,):
             part = slice_before_producer(part, uses, steps - 1) or part
         parts[operand] = part
-    result = strip(x, rows, [parts[operand] for operand in x.inputs])
+    result = strip(x, rows, 1, [parts[operand] for operand in x.inputs])
     if isinstance(result.op, ir.Window) and result.shape[1] == 1:
         result = result.op.with_span(1, replace(result.op.rows, stride=1))(*result.inputs)
     result.attribute(x.origin)

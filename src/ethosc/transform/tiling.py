@@ -94,7 +94,8 @@ def _stored_bytes(graph: ir.Graph, inner: frozenset[Node]) -> dict[Node, int]:
     last_read: dict[Node, Node] = {}
     for node in graph.nodes:
         read = set[Node]().union(*(sources[x] for x in node.inputs))
-        if node in inner or node.match(ir.Const) or (node.match(ir.Reshape) and len(read) == 1):
+        is_view = isinstance(node.op, ir.Reshape) and len(read) == 1
+        if node in inner or is_view or node.match(ir.Const):
             sources[node] = read
         else:
             sources[node] = {node}

@@ -160,3 +160,13 @@ def test_core_aten_programs_are_whole_too():
     report = ethosc.compile(exported, samples).report
     assert report.fully_delegated
     assert report.errors[0].sqnr_db > 25
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(("factor", "channels"), [(3, 1), (2, 1), (2, 3)])
+def test_pixel_shuffle_to_a_few_channels_is_right_in_every_form(factor, channels, wide):
+    layers = nn.Conv2d(4, channels * factor**2, 3, padding=1), nn.PixelShuffle(factor)
+    model = Fn(lambda m, x: m(x).permute(0, 2, 3, 1), nn.Sequential(*layers))
+    result = check(model, (1, 4, 10, 24), wide=wide)
+    for seed in range(4):
+        check_other_forms(result, "ethos-u55-128", seed)

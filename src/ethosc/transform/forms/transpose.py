@@ -63,6 +63,8 @@ def transpose_forms(node: Node[ir.Transpose], limits: Limits) -> Iterator[Form]:
     for axis in sorted(movable, key=shape.__getitem__)[:2]:
         if shape[axis] <= MAX_SLICES and axis < x.rank - 1 and perm[-1] == x.rank - 1:
             yield f"slices of axis {axis}", partial(_by_slices, node, axis)
+            for lanes in _useful_lanes(node, axis, limits):
+                yield f"{lanes} lanes of axis {axis}", partial(_by_lanes, node, axis, lanes)
     if perm[0] == 0 and x.size // shape[0] <= MAX_BLOCK and x.dtype is not INT32:
         places = np.arange(x.size // shape[0]).reshape(1, *shape[1:]).transpose(perm).ravel()
         lines = ir.reshape(x, shape[0], -1)
@@ -90,6 +92,25 @@ def _unwoven(x: Node, lanes: int) -> Node:
     pixels = ir.reshape(x, 1, 1, -1, lanes * planes)
     parts = [_picking(pixels, weights[plane::planes]) for plane in range(planes)]
     return ir.reshape(ir.concat(parts, 1), planes, -1)
+
+
+def _useful_lanes(node: Node[ir.Transpose], axis: int, limits: Limits) -> list[int]:
+    """How many short runs to move at once, so that they fill a good part of a brick."""
+    x, place = node.inputs[0], node.op.perm.index(axis)
+    if place > axis or x.dtype is INT32 or limits.transpose or x.size <= MAX_BLOCK:
+        return []
+    runs, length = math.prod(x.shape[place:axis]), math.prod(x.shape[axis + 1 :])
+    return [n for n in divisors(runs) if n > 1 and LANES < n * length <= 3 * LANES][:2]
+
+
+def _by_lanes(node: Node[ir.Transpose], axis: int, lanes: int) -> Node:
+    """As `_by_slices`, but a convolution gathers several runs into each pixel that it writes."""
+    x, before = node.inputs[0], math.prod(node.shape[: node.op.perm.index(axis)])
+    _, count, inner = ir.around(x.shape, axis)
+    depth = lanes * count * inner
+    pixels, weights = ir.reshape(x, 1, before, -1, depth), np.eye(depth).reshape(lanes, count, -1)
+    parts = [_picking(pixels, weights[:, i].reshape(-1, 1, 1, depth)) for i in range(count)]
+    return ir.reshape(ir.concat(parts, 2), *node.shape)
 
 
 def _sorted_without(perm: tuple[int, ...], axis: int) -> bool:

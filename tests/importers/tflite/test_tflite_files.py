@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from ai_edge_litert import schema_py_generated as schema
 from fuzz_importers import attempt, originals
 from sample_files import sample
@@ -191,3 +192,18 @@ def test_mutants_are_imported_or_refused():
     corpus = originals()
     outcomes = {attempt(corpus, seed) for seed in range(120)}
     assert outcomes == {(x, y) for x in (".tflite", ".onnx") for y in ("imported", "refused")}
+
+
+def test_float_operators_behind_one_that_cannot_be_run_are_not_quantized_by_a_guess():
+    net = Net()
+    x = net.op("TANH", net.input(1, 8, dtype="float32"), shape=(1, 8), dtype="float32")
+    for name in "Mystery", "LOGISTIC", "ABS":
+        x = net.op(name, x, shape=(1, 8), dtype="float32")
+    with pytest.warns(UserWarning) as caught:
+        result = ethosc.compile(net.finish(x, infer=False), [torch.randn(1, 8) for _ in range(16)])
+    said = " ".join(str(x.message) for x in caught)
+    assert "custom operator" in said
+    assert "constant in calibration" not in said
+    assert operators(result.tflite)[-3:] == ["Mystery", "LOGISTIC", "ABS"]
+    assert "ethos-u" in operators(result.tflite)
+    assert "cannot run the Mystery before it" in str(result.report)

@@ -61,6 +61,8 @@ class Importer:
         self._exposed: dict[int, Any] = {}
         self._open: set[int] = set()
         """Tensors whose shapes may depend on the data."""
+        self._unranged: dict[int, str] = {}
+        """Tensors without a scale that come from an operator which LiteRT lacks, and its name."""
         self._scope, self._count = Scope(Origin()), 0
 
         main = self._main
@@ -167,6 +169,7 @@ class Importer:
             self.positions[self._scope.origin] = position
         if self._fold(name, operator):
             return
+        self._follow_unknown(position, name)
         if position not in self.kept:
             before = dict(self._current), dict(self._old)
             try:
@@ -175,6 +178,18 @@ class Importer:
             except NotConverted as error:
                 self.kept[position], (self._current, self._old) = str(error), before
         self._keep(position)
+
+    def _follow_unknown(self, position: int, name: str) -> None:
+        """No range can be calibrated behind an operator that cannot be run."""
+        operator = self._main.operators[position]
+        source = next(filter(None, map(self._unranged.get, operator.inputs)), None)
+        if position in self._witness.unknown:
+            source = name
+        elif source:
+            self.kept[position] = f"LiteRT cannot run the {source} before it, so it has no range"
+        for index in operator.outputs if source else ():
+            if Encoding.of(self._main.tensors[index]).scale is None:
+                self._unranged[index] = source or name
 
     def _fold(self, name: str, operator: Any) -> bool:
         """What depends on constants alone, LiteRT has already computed."""

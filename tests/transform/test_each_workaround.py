@@ -273,3 +273,13 @@ def test_rescale_each_part():
     example.run(lambda graph, limits: work_around(simplify(graph), limits, others))
     with pytest.raises(example.symptom[0], match=example.symptom[1]):
         example.run(lambda graph, limits: work_around(graph, limits, others))
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_an_operand_may_equal_a_depthwise_kernel(target):
+    """The writer avoids this one: it shares constants, but never weights with data."""
+    out = Requant.of(0.3, 0, INT8)
+    conv = ir.Conv(Span(), Span(), np.full((2, 1, 1, 1), 3, np.int8), np.zeros(2, int), 2, 0, out)
+    x = conv(tensor(1, 4, 2, 2))
+    scaled = ir.Mul((0, 0), out)(x, ir.Const(conv.tosa_weights)())
+    Case([scaled], target).run(work_around)

@@ -184,7 +184,7 @@ def _conv(w: Writer, node: Node[ir.Conv], x: TosaTensor) -> TosaTensor:
     total = INT32 if x.dtype is INT8 else INT48
     bias = w.const(op.bias.astype(np.int32 if total is INT32 else np.int64), total)
     offset = op.weight_zero_point
-    stored = w.const(op.tosa_weights + np.int8(offset))
+    stored = w.const(op.tosa_weights + np.int8(offset), role=name)
     inputs = [x, stored, bias, w.number(op.zero_point, x.dtype), w.number(offset, INT8)]
     attributes = *_geometry(op), [op.rows.dilation, op.columns.dilation], False, tosa_type(total)
     return w.rescale(w.op(name, inputs, node.shape, total, *attributes), 0, op.out)

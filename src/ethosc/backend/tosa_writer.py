@@ -44,10 +44,15 @@ class Writer:
         self._block.addTensor(tensor.name, list(shape), tosa_type(dtype))
         return tensor
 
-    def const(self, value: np.ndarray, dtype: DType | str | None = None) -> TosaTensor:
-        """Equal constants are one tensor, so that Vela stores them once."""
+    def const(
+        self, value: np.ndarray, dtype: DType | str | None = None, role: str = "data"
+    ) -> TosaTensor:
+        """Equal constants of one role are one tensor, so that Vela stores them once.
+
+        Vela reshapes a depthwise kernel in place, under any other op that reads it.
+        """
         dtype = dtype or DType[value.dtype.name]
-        key = dtype, value.shape, value.tobytes()
+        key = role, dtype, value.shape, value.tobytes()
         if key not in self._constants:
             tensor = self._constants[key] = TosaTensor(self._name(), value.shape, dtype)
             data = np.ascontiguousarray(value)

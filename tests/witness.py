@@ -25,6 +25,7 @@ from ethosc.pipeline.verify import WORKED_AROUND
 from ethosc.pipeline.verify import check as check_bytes
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
+from ethosc.transform.blocks import in_blocks
 from ethosc.transform.legalize import first_form, legalize
 from ethosc.transform.variants import variants
 from ethosc.tune import Trial
@@ -118,7 +119,7 @@ def outputs_of(result, target, samples):
 
 def varied(graph, limits, choices):
     """With some of the whole-graph rewrites that the tuner tries."""
-    for variant in variants(limits):
+    for variant in (functools.partial(in_blocks, steps=2), *variants(limits)):
         graph = variant(graph) if choices.random() < 0.5 else graph
     return graph
 

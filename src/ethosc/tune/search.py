@@ -12,6 +12,7 @@ from ethosc import ir
 from ethosc.backend.schedule import FEATURES, Schedule
 from ethosc.backend.vela import Compiled, Vela
 from ethosc.errors import VelaError
+from ethosc.transform.blocks import in_blocks
 from ethosc.transform.legalize import Choose, NoForm, first_form, legalize
 from ethosc.transform.tiling import tilings
 from ethosc.transform.variants import variants
@@ -29,6 +30,8 @@ MIN_TRIALS, MAX_TRIALS = 3, 16
 # Beyond this, Vela's time grows with the square of the nodes, and no runner-up is worth a run.
 MANY_NODES = 2500
 TILINGS, TILING_ROUNDS = 6, 2
+# To meet a budget, a recurrent layer projects so many steps at a time. For size, it takes one.
+BLOCK_STEPS = (32, 8, 3)
 # Two sweeps of so many sizes in all place the arena to within a few percent.
 MAX_ARENA_TRIALS = 12
 # A variant of the graph that takes twice the SRAM must save a sixth of the cycles.
@@ -130,6 +133,10 @@ class Tuner:
         fast = self._search_variants(graph, fastest, self.schedule) if is_light else graph
         trials = self._search_forms(fast, fastest, self.schedule, count)
         trials += self._search_schedules(self._best(trials, fastest), count)
+        for steps in () if self.goal.smallest else BLOCK_STEPS:
+            if needs_less_sram() and (blocked := in_blocks(graph, steps)) is not graph:
+                with contextlib.suppress(NoForm, VelaError):
+                    trials.append(self._compile(blocked, self.ranking.choose, self.schedule))
         if needs_less_sram():
             graph = self._search_variants(graph, smallest, small)
             lean = self._search_forms(graph, smallest, small, count)
@@ -147,7 +154,8 @@ class Tuner:
             weight = 1 if goal.smallest else compiled.sram**SRAM_WEIGHT
             return compiled.corrected_cycles * weight, compiled.sram
 
-        for variant in variants(self.vela.target.limits):
+        by_steps = [functools.partial(in_blocks, steps=1)] * goal.smallest
+        for variant in (*by_steps, *variants(self.vela.target.limits)):
             if (changed := variant(graph)) != graph:
                 with contextlib.suppress(NoForm, VelaError):
                     graph = goal.best([graph, changed], cost)

@@ -71,6 +71,18 @@ def test_an_input_that_int8_rounds_to_zero_is_widened_whatever_the_weights_seem_
     assert unseen_sqnr(model, result, unseen) > 15
 
 
+def test_an_input_is_widened_where_no_gradient_shows_what_it_loses():
+    torch.manual_seed(0)
+    model = Fn(lambda layer, x: layer((x[:, 1:] > 0).float()), nn.Linear(15, 256))
+    loudness = torch.tensor([1000.0] + [1.0] * 15)
+    samples, unseen = (
+        [(x * loudness,) for (x,) in samples_for((1, 16), count=24, seed=seed)] for seed in (1, 2)
+    )
+    result = ethosc.compile(model.requires_grad_(False), samples)
+    assert edge_types(result)[0] == "int16"
+    assert unseen_sqnr(model, result, unseen) > 8
+
+
 def test_a_compute_bound_model_that_is_not_poor_stays_within_3_percent():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ethosc.metrics import POOR_DB, is_poor, quality
 from ethosc.quantize.candidate import Candidate, Estimate, needs_mending, noise_of
@@ -88,19 +88,25 @@ class _Search:
         if self.lowest(free) >= POOR_DB:
             return free, share
         chosen = self.mending(inner, free, share - held_back)
-        if self.lowest(chosen) < POOR_DB and len(inner) < len(self.ranked):
-            total = sum(x.noise for x in self.ranked if x not in chosen)
-            matter = (
-                x
-                for x in self.ranked
-                if not x.is_edge or x.is_state or x.noise > NEGLIGIBLE * total
-            )
-            wider = self.mending(list(matter), free, share - held_back)
-            if self.gain(self.candidate(wider), self.candidate(chosen)) >= MIN_EDGE_GAIN_DB:
-                chosen = wider
+        for ranked in self.with_edges(chosen):
+            if self.lowest(chosen) < POOR_DB and len(ranked) > len(inner):
+                wider = self.mending(ranked, free, share - held_back)
+                if self.gain(self.candidate(wider), self.candidate(chosen)) >= MIN_EDGE_GAIN_DB:
+                    chosen = wider
         if self.gain(self.candidate(chosen), self.candidate(free)) < MIN_GAIN_DB:
             chosen = free
         return chosen, share
+
+    def with_edges(self, chosen: list[Promotable]) -> Iterator[list[Promotable]]:
+        """The inner tensors and the edges that matter by the estimate. Then every input too, since
+        a gradient cannot tell what is lost where a faint one rounds to zero."""
+        least = NEGLIGIBLE * sum(x.noise for x in self.ranked if x not in chosen)
+        matter = [x for x in self.ranked if not x.is_edge or x.is_state or x.noise > least]
+        yield matter
+        inputs = set(self.promoter.base.model.inputs)
+        more = [x for x in self.ranked if x in matter or not inputs.isdisjoint(x.calls)]
+        if len(more) > len(matter):
+            yield more
 
     def mending(
         self, ranked: list[Promotable], free: list[Promotable], share: float

@@ -100,7 +100,7 @@ def compile(
     source = import_model(model, example_inputs, data, notes)
     samples = (sample.inputs for sample in samples_for(source, data, options.state))
     artifact = build(source, samples, options, notes).artifact
-    diagnostics.warn(artifact.report)
+    diagnostics.warn(artifact.report, stacklevel=3)
     return Result(artifact)
 
 

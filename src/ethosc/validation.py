@@ -159,7 +159,7 @@ def validate(
             "The labels were not used: no output holds one class, or one row of scores, for each."
         )
     for problem in filter(None, (meter.label_problem for meter in meters.values())):
-        warnings.warn(problem, CompileWarning, stacklevel=3)
+        warnings.warn(problem, CompileWarning, stacklevel=4)
         notes.append(problem)
     if isinstance(runner, _File):
         blame = _estimated_blame(source, [x.inputs for x in first], runner.ports)

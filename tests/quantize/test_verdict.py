@@ -106,3 +106,22 @@ def test_blame_survives_an_op_with_no_derivative():
     model = Fn(run, nn.Linear(64, 64), nn.Linear(64, 32))
     blame = ethosc.compile(model, samples_for((1, 64), count=8)).report.blame
     assert "layers.0" in {loss.place.module for loss in blame}
+
+
+def test_a_probability_that_is_mostly_near_zero_is_not_blamed_for_that():
+    model = Fn(lambda layer, x: (4 * layer(x) - 4).sigmoid(), nn.Linear(16, 1))
+    nn.init.constant_(model.layers[0].weight, 0.25)
+    report = ethosc.compile(model, samples_for((1, 16), count=48), precision="int8").report
+    assert report.blame[0].place.op != "sigmoid"
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(UserWarning, match="one sample") as caught:
+        ethosc.compile(mlp(4), samples_for((1, 16), count=1))
+    assert {x.filename for x in caught if "one sample" in str(x.message)} == {__file__}
+
+
+def test_validate_refuses_its_arguments_the_wrong_way_round():
+    model, samples = mlp(4), samples_for((1, 16), count=8)
+    with pytest.raises(ethosc.Error, match="path or bytes, not a Sequential"):
+        ethosc.validate(ethosc.compile(model, samples), model, samples)

@@ -83,7 +83,7 @@ def signal_warnings(
     errors: Sequence[OutputError], count: int, blame: Sequence[Blame]
 ) -> Iterator[str]:
     """For errors over `count` samples."""
-    remedy = f" Most is lost at {blame[0].place}; {blame[0].advice}." if blame else ""
+    remedy = _remedy(blame[0]) if blame else ""
     for error in errors:
         poor = {name: figure for name, figure in aspects(error).items() if figure < POOR_DB}
         if poor and error.sqnr_db is None:
@@ -106,6 +106,11 @@ def signal_warnings(
             )
 
 
+def _remedy(worst: Blame) -> str:
+    amount = "Most" if worst.share > 0.5 else f"The largest share, {worst.share:.0%},"
+    return f" {amount} is lost at {worst.place}; {worst.advice}."
+
+
 def _hangs_on_one_sample(error: OutputError, count: int) -> bool:
     """The others together would measure 3 dB less."""
     return (
@@ -116,8 +121,8 @@ def _hangs_on_one_sample(error: OutputError, count: int) -> bool:
     )
 
 
-def warn(report: Report) -> None:
-    """In Python, nobody is made to read the report."""
+def warn(report: Report, stacklevel: int = 2) -> None:
+    """In Python, nobody is made to read the report. `stacklevel` counts from the caller."""
     fallbacks = (f"{x.place} runs on the CPU: {x.reason}" for x in report.fallbacks)
     for message in (*fallbacks, *report.warnings):
-        warnings.warn(message, CompileWarning, stacklevel=3)
+        warnings.warn(message, CompileWarning, stacklevel=stacklevel + 1)

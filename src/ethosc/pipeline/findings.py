@@ -16,7 +16,7 @@ from ethosc.quantize.candidate import Candidate
 from ethosc.quantize.config import QuantConfig
 from ethosc.quantize.post_training import Quantized
 from ethosc.quantize.samples import CalibrationSet, Samples
-from ethosc.quantize.sensitivity import estimate_noise
+from ethosc.quantize.sensitivity import PASSES, estimate_noise
 from ethosc.report.data import Blame, Place, Promotion, Spending, WeightTrade
 from ethosc.report.wording import counted
 
@@ -45,7 +45,7 @@ def findings(
     errors = evaluator.shipped_errors(candidate, judged)
     # Only a poor output needs the slower estimate, by how it varies.
     poor = is_poor(errors)
-    losses = blamed(candidate, signature, data.fit if poor else data.fit[:2], centred=poor)
+    losses = blamed(candidate, signature, data.fit, centred=poor, passes=PASSES if poor else 2)
     spending, notes = _spending(quantized, evaluator), []
     if spending and spending.edges:
         notes.append(
@@ -78,9 +78,16 @@ def place(origin: ir.Origin | None) -> Place:
 
 
 def blamed(
-    candidate: Candidate, signature: Signature, samples: Samples, *, centred: bool = False
+    candidate: Candidate,
+    signature: Signature,
+    samples: Samples,
+    *,
+    centred: bool = False,
+    passes: int = PASSES,
 ) -> tuple[Blame, ...]:
-    noise = estimate_noise(candidate.model, candidate.quants, samples, centred=centred)
+    noise = estimate_noise(
+        candidate.model, candidate.quants, samples, centred=centred, passes=passes
+    )
     losses = blame(noise, candidate, signature)
     return tuple(Blame(place(loss.origin), loss.share, loss.advice) for loss in losses)
 

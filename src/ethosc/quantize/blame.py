@@ -39,9 +39,10 @@ def blame(noise: Noise, candidate: Candidate, signature: Signature) -> Iterator[
 
 
 def _advice(call: Call, cause: str, candidate: Candidate, *, is_held: bool) -> str:
-    if cause == "clipping":
-        return "values fall outside its range: calibrate with more varied data"
+    """A range that ethosc chose clips only what would make every other value round worse."""
     if candidate.statistics is None or call.quant:
+        if cause == "clipping":
+            return "values fall outside its range: calibrate with more varied data"
         return "it came quantized: only quantizing the float model again can change it"
     if cause == "weights":
         return "rounding its weights loses most: --min-sqnr gives them a second part"
@@ -50,7 +51,7 @@ def _advice(call: Call, cause: str, candidate: Candidate, *, is_held: bool) -> s
     if is_held:
         return "--io int8 holds it to int8: try --io int16, or leave --io out"
     if call.op == INPUT:
-        return "rounding the input loses most: try --min-sqnr, or --io int16"
+        return f"{cause} the input loses most: try --min-sqnr, or --io int16"
     if module := call.origin.module:
-        return f"rounding its result loses most: try --int16 {module}, or --min-sqnr"
-    return "rounding its result loses most: try --min-sqnr, or --precision int16"
+        return f"{cause} its result loses most: try --int16 {module}, or --min-sqnr"
+    return f"{cause} its result loses most: try --min-sqnr, or --precision int16"

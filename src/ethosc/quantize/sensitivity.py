@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,20 +50,22 @@ def estimate_noise(
     samples: Sequence[Sequence[Tensor]],
     *,
     centred: bool = False,
+    passes: int = PASSES,
 ) -> Noise:
     """If `centred`, an output's power is that of how it varies, and each column counts alike.
     A probability answers for its own rounding, and its logits for all that comes before.
 
     No error is seen to pass through what has no gradient, such as a comparison.
     """
-    noise, random, samples = Noise(), torch.Generator().manual_seed(0), samples[:PASSES]
-    floats = _float_ends(model)
+    noise, random, floats = Noise(), torch.Generator().manual_seed(0), _float_ends(model)
     logits = {x: source for x in floats if (source := logits_of(x))}
     ends = Model(model.inputs, tuple(dict.fromkeys([*floats, *logits.values()])))
-    powers = {}
+    # A probability is near zero on most samples, so its power is taken over all of them.
+    chances = Model(model.inputs, tuple(logits))
+    powers = {end: x.square().mean(0) for end, x in _stacked(chances, samples if logits else ())}
+    samples = samples[:passes]
     if centred and len(samples) == PASSES:
-        for end, *values in zip(ends.outputs, *map(ends.run, samples), strict=True):
-            powers[end] = torch.stack(values).float().var(0)
+        powers = {end: x.var(0) for end, x in _stacked(ends, samples)} | powers
     with torch.inference_mode(False), torch.enable_grad():
         for inputs in samples:
             _one_pass(ends, quants, inputs, powers, random, noise, len(samples))
@@ -71,6 +73,12 @@ def estimate_noise(
         # Its range is cut short only where the probability no longer changes.
         del noise.clipping[call]
     return noise
+
+
+def _stacked(model: Model, samples: Sequence[Sequence[Tensor]]) -> Iterator[tuple[Call, Tensor]]:
+    """Each output, with its values on all the samples."""
+    for end, *values in zip(model.outputs, *map(model.run, samples), strict=True):
+        yield end, torch.stack(values).float()
 
 
 def _float_ends(model: Model) -> list[Call]:
@@ -151,11 +159,12 @@ def _differentiable(call: Call, values: Mapping[Call, Any]) -> Any:
 
 
 def _probe(output: Call, spread: Tensor | None, value: Tensor, random: torch.Generator) -> Tensor:
-    """`spread` is each element's variance over the samples, if that is what counts."""
+    """`spread` is each element's power over the samples, if that is what counts."""
     masks = list(output_parts(output).values())
     energy = value.float().square()
-    if spread is not None and spread.any() and not is_probability(output):
-        masks, energy = list(columns_of(output.shape).values()) or masks, spread
+    if spread is not None and spread.any():
+        columns = [] if is_probability(output) else list(columns_of(output.shape).values())
+        masks, energy = columns or masks, spread
     power = torch.zeros_like(energy)
     for mask in list(map(torch.as_tensor, masks)) or [torch.ones_like(value, dtype=torch.bool)]:
         power[mask] = energy[mask].nan_to_num(0, 0, 0).sum()

@@ -30,6 +30,8 @@ def read_program(source: ModelFile) -> Program:
     """Read either format, which is told by the content and not by the suffix."""
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a compiled file must be a path or bytes, not a {type(source).__name__}")
     data = read_bounded(source)
     try:
         return _parse(data)

@@ -15,7 +15,7 @@ from ethosc.errors import VelaError
 from ethosc.transform.blocks import in_blocks
 from ethosc.transform.legalize import Choose, NoForm, first_form, legalize
 from ethosc.transform.tiling import tilings
-from ethosc.transform.variants import variants
+from ethosc.transform.variants import Variant, variants
 from ethosc.tune.forms import FormRanking
 from ethosc.tune.goal import Goal
 from ethosc.tune.proposals import FormChoice, arena_sizes, form_changes
@@ -154,7 +154,7 @@ class Tuner:
             weight = 1 if goal.smallest else compiled.sram**SRAM_WEIGHT
             return compiled.corrected_cycles * weight, compiled.sram
 
-        by_steps = [functools.partial(in_blocks, steps=1)] * goal.smallest
+        by_steps: list[Variant] = [functools.partial(in_blocks, steps=1)] * goal.smallest
         for variant in (*by_steps, *variants(self.vela.target.limits)):
             if (changed := variant(graph)) != graph:
                 with contextlib.suppress(NoForm, VelaError):

@@ -70,6 +70,11 @@ def test_normalizing_an_axis_of_one_element_gives_its_sign():
     check(lambda x: F.normalize(x, dim=0), samples=samples, wide=True, db=30)
 
 
+@pytest.mark.parametrize("reader", [nn.LogSoftmax(-1), nn.LayerNorm(26), lambda x: x.var(-1)])
+def test_what_reads_a_sign_in_int16_is_not_rounded_to_whole_numbers(reader):
+    check(Fn(lambda x: reader(x.sign())), (5, 26), wide=True, db=35)
+
+
 @pytest.mark.parametrize("kind", [nn.Softmax, nn.LogSoftmax])
 def test_softmax_when_rows_differ_thirty_times(kind):
     rows = torch.logspace(0.5, -0.977, 16)[:, None]

@@ -10,7 +10,7 @@ import numpy as np
 from ethosc import ir
 from ethosc.graph.qparams import QParams
 from ethosc.ir import INT8, INT16, INT32, DType, Node, Requant
-from ethosc.lower.arithmetic import add, convert, multiply
+from ethosc.lower.arithmetic import add, convert, multiply, scaling
 from ethosc.lower.value import Value
 
 _SEGMENT = 128
@@ -19,6 +19,8 @@ _ZOOMS = (16, 128)
 _TOLERANCE = {INT8: 128, INT16: 32}
 _LEAST_JUMP = 64
 _MAX_JUMPS = 4
+# What reads int16 rounds its inner values to those steps, so a sign cannot stay at three levels.
+_FEW_LEVELS = 256
 
 
 def levels(dtype: DType) -> np.ndarray:
@@ -34,6 +36,10 @@ def tabulate(x: Value, results: np.ndarray, out: QParams, *, exactly: bool = Fal
     results = _defined(results)
     if scaled := _as_scaled(x, results):
         if not exactly and scaled.dtype is out.dtype:
+            step = scaled.quant.scale
+            peak = np.abs(results).max() / step
+            if x.dtype is INT16 and peak < _FEW_LEVELS and out.scale < step:
+                return Value(ir.Rescale(0, scaling(step, peak, out))(scaled.node), out)
             return scaled
         if x.dtype is not INT8 or out.dtype is not INT8 or scaled.node is x.node:
             return _converted(scaled, x.node, out)

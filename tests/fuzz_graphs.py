@@ -87,7 +87,12 @@ def main():
     counts = Counter()
     gc.freeze()
     for seed in range(arguments.first, arguments.first + arguments.count):
-        case = draw_legal(seed, arguments.targets)
+        try:
+            case = draw_legal(seed, arguments.targets)
+        except Exception as error:
+            print(f"seed {seed} fails before Vela: {error!r:.200}", flush=True)
+            counts["FAILED"] += 1
+            continue
         if error := failure(*case):
             graph, error = shrunk(*case, error)
             reason = " ".join(str(error).split())[:200]

@@ -8,6 +8,7 @@ from random_graphs import draw_graph
 from torch import nn
 from witness import CHIPS, built, check, samples_for
 
+from ethosc import ir
 from ethosc.pipeline.regions import prepared
 from ethosc.target import resolve
 from ethosc.transform.tiling import tilings
@@ -51,6 +52,14 @@ def test_strips_of_windows_and_resizes_change_no_bit(seed):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_strips_of_attention_change_no_bit(batch):
     assert_tiles_exactly(encoder(), (batch, 30, 16))
+
+
+def test_strips_change_no_bit_where_a_matrix_multiplies_itself():
+    x, out = ir.Input((1, 24, 24), ir.INT8)(), ir.Requant.of(0.002, 0, ir.INT8)
+    product = ir.Add((1, 1), (0, 0), ir.Requant.unit(ir.INT8))(ir.MatMul((0, 0), 0, out)(x, x), x)
+    y = ir.Conv.pointwise(np.ones((2, 24)), 0, out)(ir.reshape(product, 1, 1, 24, 24))
+    feed = [np.random.default_rng(0).integers(-128, 128, x.shape)]
+    assert count_exact_tilings(ir.Graph((x,), (y,)), feed)
 
 
 def test_the_smallest_file_never_holds_an_upsampled_tensor_whole():

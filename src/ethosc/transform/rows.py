@@ -40,6 +40,9 @@ def is_local(node: Node) -> bool:
         return not any(op.widths[axis])
     if isinstance(op, ir.Rescale):
         return not op.out.per_channel or axis < node.rank - 1
+    if isinstance(op, ir.MatMul) and axis and node.inputs[0] is node.inputs[1]:
+        # The one tensor would be read both in part and whole.
+        return False
     if isinstance(op, ir.MatMul | ir.Sum):
         return axis < node.rank - isinstance(op, ir.MatMul) and not op.out.per_channel
     return isinstance(op, ir.Unary | ir.Slice | ir.Take | ir.Resample | ir.Reduce)

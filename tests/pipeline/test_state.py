@@ -109,6 +109,18 @@ def test_the_drop_in_classes_keep_state(name):
     assert torch.equal(played(model, UNSEEN), wanted)
 
 
+def test_one_value_may_be_written_to_two_buffers():
+    def twins(self, x):
+        result = self.layer(self.first) - self.second
+        self.first.copy_(x)
+        self.second.copy_(x)
+        return result
+
+    model = Stateful(twins, first=torch.ones(1, 8), second=-torch.ones(1, 8))
+    actual = simulated(LoadedModel(ethosc.compile(model, CALIBRATION).pte), UNSEEN)
+    assert sqnr(played(model, UNSEEN), actual) > 28
+
+
 def slow_mean(self, x):
     self.mean.mul_(0.998).add_(x / 4, alpha=0.002)
     return self.layer(self.mean)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind
 
 from ethosc.errors import InputError
-from ethosc.graph.model import INPUT, Call, Scope
+from ethosc.graph.model import INPUT, Call, Scope, aten
 from ethosc.importers.torch import mutation
 from ethosc.ir import Origin
 
@@ -62,7 +63,7 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     )
     return ExportedProgram(
         program.graph_module,
-        program.graph,
+        _with_own_sources(program.graph),
         ExportGraphSignature(inputs, signature.output_specs),
         state_dict,
         program.range_constraints,
@@ -71,6 +72,22 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
         constants,
         verifiers=program.verifiers,
     ).run_decompositions({})
+
+
+def _with_own_sources(graph: fx.Graph) -> fx.Graph:
+    """PyTorch loses count of the outputs if one value is copied into two buffers."""
+    graph, sources = copy.deepcopy(graph), set()
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        source = given = node.args[1]
+        while isinstance(source, fx.Node) and source.target is aten.copy_.default:
+            source = source.args[1]
+        if isinstance(given, fx.Node) and source in sources:
+            with graph.inserting_before(node):
+                clone = graph.call_function(aten.clone.default, (given,))
+            clone.meta = node.meta | {"val": given.meta["val"]}
+            node.update_arg(1, clone)
+        sources.add(source)
+    return graph
 
 
 def state_input(name: str, value: Tensor) -> Call:

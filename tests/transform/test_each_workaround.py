@@ -283,3 +283,10 @@ def test_an_operand_may_equal_a_depthwise_kernel(target):
     x = conv(tensor(1, 4, 2, 2))
     scaled = ir.Mul((0, 0), out)(x, ir.Const(conv.tosa_weights)())
     Case([scaled], target).run(work_around)
+
+
+def test_a_sum_reads_its_cast_in_the_shape_that_was_written():
+    x, other = tensor(1, 2, 2, 2, dtype=INT16), tensor(1, 2, 2, 1, dtype=INT32)
+    cast = rescale(ir.reshape(ir.Copy()(x), 1, 1, 1, 8), 1, INT32)
+    sums = ir.SumChannels(Requant.unit(INT32))(ir.reshape(cast, *x.shape))
+    Case([ir.Add((1, 1), (0, 0), Requant.unit(INT32))(sums, other)], U85).run(work_around)

@@ -54,7 +54,7 @@ WORKAROUNDS = (
     Workaround(rescales.keep_operands_narrow, (ir.Binary,), lambda limits: limits.wide_tensors),
     Workaround(
         rescales.rescale_in_final_shape,
-        (ir.Binary, ir.Copy),
+        (ir.Binary, ir.Copy, ir.SumChannels),
         lambda limits: limits.scales_any_operand,
     ),
     Workaround(chains.chain_in_written_shape, (ir.Binary,), lambda limits: limits.chains),

@@ -198,7 +198,7 @@ def check_each_op(result, target, sample):
                 (np.sqrt(np.mean(x**2)) for x in (wanted, *_terms(call, rounded))), default=0
             )
             error = np.sqrt(np.mean((actual - wanted) ** 2))
-            assert error <= value.quant.scale + 0.03 * spread, (
+            assert error <= value.quant.scale + _bias_rounding(call, stored) + 0.03 * spread, (
                 f"{call.origin} {call.op}: {error} of {spread}"
             )
         else:
@@ -213,6 +213,15 @@ def _as_chosen(call, candidate):
     assert sqnr(layer.weight, weights.real) > 9
     constants = (torch.as_tensor(x, dtype=call.dtype) for x in (weights.real, weights.bias))
     return layer.with_constants(*constants).call
+
+
+def _bias_rounding(call, stored):
+    """Half a step of the sum, as docs/limits.md says. That shows only in a result whose whole range
+    is within a few of its input's steps."""
+    if call.op is not torch.ops.aten.addcmul.default:
+        return 0
+    _, x, gain = call.args
+    return stored[x].quant.scale * float(gain.abs().max()) / 254 if x in stored else 0
 
 
 def _is_faint(norm, rounded, quant):

@@ -237,6 +237,13 @@ def copy_broadcast_slice():
 
 
 @case
+def copy_single_slice():
+    part, chained = ir.narrow(tensor(1, 1, 2, 1), 2, 1, 1), ir.Clamp(0, 100)(tensor(1, 1, 1, 1))
+    product = ir.Mul((0, 0), Requant.of(0.01, 0, INT8))(part, chained)
+    return Case([ir.concat([tensor(1, 1, 1, 1), product], 2)], U85, BAD_ACCESS)
+
+
+@case
 def keep_sliced_whole():
     whole = times_one(ir.Copy()(tensor(1, 20, 19, 8)), 0.9)
     return Case([times_one(ir.narrow(whole, 1, 1, 8), 0.9)], schedule=SMALL)

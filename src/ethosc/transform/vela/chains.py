@@ -72,6 +72,11 @@ def copy_broadcast_slice(node: Node, uses: Uses) -> Node | None:
     )
 
 
+def copy_single_slice(node: Node, uses: Uses) -> Node | None:
+    """In a chain of one element that reads a slice, Vela forgets the result's place in a concat."""
+    return with_copies(node, lambda x: x.match(ir.Slice)) if node.size == 1 else None
+
+
 def _bricks(shape: Shape) -> int:
     *pixels, channels = four_axes(shape)
     return math.prod(pixels) * -(-channels // Limits.brick)

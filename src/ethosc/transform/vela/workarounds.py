@@ -59,6 +59,7 @@ WORKAROUNDS = (
     ),
     Workaround(chains.chain_in_written_shape, (ir.Binary,), lambda limits: limits.chains),
     Workaround(chains.copy_broadcast_slice, (ir.Binary,), lambda limits: limits.chains),
+    Workaround(chains.copy_single_slice, (ir.Binary,), lambda limits: limits.chains),
     Workaround(chains.break_chain, (ir.Table,), lambda limits: limits.chains),
     # These only change how a node is spelled, which the rules above would not recognize.
     Workaround(cascades.keep_sliced_whole),

@@ -38,9 +38,8 @@ def main() -> None:
     exported = torch.export.export(model, calibration[0])
 
     def ours(weight_loss: float | None) -> bytes:
-        return ethosc.compile(
-            exported, calibration, MAIN, *TARGETS[MAIN], weight_loss=weight_loss, require_npu=True
-        ).pte
+        options = {"precision": "int8", "weight_loss": weight_loss, "require_npu": True}
+        return ethosc.compile(exported, calibration, MAIN, *TARGETS[MAIN], **options).pte
 
     flows: dict[str, Callable[[], bytes]] = {
         "ethosc": lambda: ours(None),

@@ -94,6 +94,10 @@ class Call:
     unsigned: bool = False
     """Outside the NPU, its int8 levels are stored as uint8, each 128 higher."""
 
+    @property
+    def cpu_reason(self) -> str:
+        return self.scope.cpu_reason if self.scope else ""
+
     @cached_property
     def inputs(self) -> list[Call]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Call)]

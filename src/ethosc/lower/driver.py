@@ -59,8 +59,8 @@ class Lowering:
 
     def lower(self, call: Call) -> None:
         """Raises `Unsupported`, and then leaves the call to be computed elsewhere."""
-        if call.scope and call.scope.cpu_reason:
-            raise Unsupported(call.scope.cpu_reason)
+        if call.cpu_reason:
+            raise Unsupported(call.cpu_reason)
         if call.scope and call.scope.stays_float:
             raise Unsupported("the quantizer was told to leave it in float")
         if call.dtype is not None and not call.numel():

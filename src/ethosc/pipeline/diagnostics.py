@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from ethosc.errors import CompileError, CompileWarning
-from ethosc.graph.model import Call
 from ethosc.metrics import LOST_DB, POOR_DB, OutputError, aspects
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
@@ -65,7 +64,7 @@ def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) ->
     model, histograms = statistics.structure.model, statistics.histograms
     read = (x for x in histograms.items() if model.users[x[0]] or x[0] in model.results)
     constant = [x for x, seen in read if seen.is_constant and x.numel() * statistics.count > 1]
-    constant = [x for x in constant if not all(map(_is_kept, (x, *model.users[x])))]
+    constant = [x for x in constant if not all(y.cpu_reason for y in (x, *model.users[x]))]
     if constant:
         value = histograms[constant[0]].high
         more = f" So were {len(constant) - 1} later tensors." if len(constant) > 1 else ""
@@ -73,10 +72,6 @@ def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) ->
             f"{constant[0].origin} was constant in calibration ({value:g}), so its range is a "
             f"guess.{more} Calibrate with data in which it varies."
         )
-
-
-def _is_kept(call: Call) -> bool:
-    return bool(call.scope and call.scope.cpu_reason)
 
 
 def signal_warnings(

@@ -17,6 +17,8 @@ from ethosc.transform.variants import longest_first
 def in_blocks(graph: ir.Graph, steps: int) -> ir.Graph:
     """The graph itself, if no layer has more steps than that."""
     axes = {x: axis for x in graph.nodes if (axis := _step_axis(x, graph, steps)) is not None}
+    if not axes:
+        return graph
     new: dict[Node, Node] = {}
 
     @functools.cache
@@ -34,8 +36,7 @@ def in_blocks(graph: ir.Graph, steps: int) -> ir.Graph:
             new[node] = part.attribute(node.origin)
         else:
             new[node] = rewired(node, new)
-    changed = ir.Graph(graph.inputs, tuple(new[node] for node in graph.outputs))
-    return longest_first(changed) if axes else graph
+    return longest_first(ir.Graph(graph.inputs, tuple(new[node] for node in graph.outputs)))
 
 
 def _step_axis(view: Node, graph: ir.Graph, steps: int) -> int | None:

@@ -187,9 +187,11 @@ class Importer:
             source = name
         elif source:
             self.kept[position] = f"LiteRT cannot run the {source} before it, so it has no range"
-        for index in operator.outputs if source else ():
+        else:
+            return
+        for index in operator.outputs:
             if Encoding.of(self._main.tensors[index]).scale is None:
-                self._unranged[index] = source or name
+                self._unranged[index] = source
 
     def _fold(self, name: str, operator: Any) -> bool:
         """What depends on constants alone, LiteRT has already computed."""
@@ -429,7 +431,7 @@ def _is_unsigned(encoding: Encoding) -> bool:
 
 
 def _is_on_cpu(x: Call) -> bool:
-    return x.op == INPUT or bool(x.scope and x.scope.cpu_reason)
+    return x.op == INPUT or bool(x.cpu_reason)
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -27,3 +27,8 @@ class SimulationError(Error):
 
 class CompileWarning(UserWarning):
     """The compile went through, but with something that the user should know."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator has no error type of its own on the CPU."""
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import typer
 
 from ethosc.cli.guard import guarded
@@ -105,6 +106,14 @@ def test_an_unexpected_exception_is_called_a_bug(capsys):
     assert end.value.exit_code == 70
     assert "bug in ethosc. Rerun with --debug" in errors
     assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize("allocate", [np.empty, torch.empty])
+def test_running_out_of_memory_is_not_called_a_bug(allocate, capsys):
+    with pytest.raises(typer.Exit) as end, guarded(debug=False):
+        allocate(1 << 58)
+    assert end.value.exit_code == 1
+    assert capsys.readouterr().err == "error: this computer ran out of memory\n"
 
 
 def test_an_interrupt_that_a_library_disguises_is_not_called_a_bug(capsys):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import typer
 
 from ethosc.cli.terminal import show_error
-from ethosc.errors import CompileError, Error, InputError
+from ethosc.errors import CompileError, Error, InputError, is_out_of_memory
 
 BUG_STATUS = 70  # EX_SOFTWARE of sysexits.h
 CLOSED_PIPE_STATUS = 141  # What a shell reports for SIGPIPE
@@ -41,7 +41,7 @@ def guarded(*, debug: bool) -> Iterator[None]:
 def _explain(error: Exception, debug: bool) -> tuple[str, int]:
     if isinstance(error, Error):
         return str(error), error.exit_status
-    if isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         return "this computer ran out of memory", CompileError.exit_status
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         file = error.filename or "a temporary file or standard output"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ethosc import torch_private
 from ethosc.data.samples import SampleReader
-from ethosc.errors import InputError
+from ethosc.errors import CompileError, InputError, is_out_of_memory
 from ethosc.formats import tflite_schema
 from ethosc.importers import torch
 from ethosc.importers.source import Source
@@ -24,6 +24,15 @@ _EXTRAS = {
 def import_model(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
     """An importer may peek at `data` for shapes. What the user should know goes in `notes`."""
     torch_private.start_autograd()
+    try:
+        return _read(model, example_inputs, data, notes)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise CompileError("there is not enough memory to read this model") from None
+
+
+def _read(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
     if isinstance(model, bytes) and model[4:8] == tflite_schema.IDENTIFIER:
         return _importer("tflite").read(model, example_inputs, data, notes)
     if type(model).__name__ == "ModelProto":

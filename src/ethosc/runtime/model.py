@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ethosc.errors import InputError, SimulationError
+from ethosc.errors import InputError, SimulationError, is_out_of_memory
 from ethosc.formats import pte_reader, tflite_reader, tflite_schema
 from ethosc.formats.files import MAX_FILE_BYTES, read_bounded
 from ethosc.formats.program import Endpoint, Program
@@ -53,7 +53,9 @@ def _parse(data: bytes) -> Program:
 def _within_memory() -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise SimulationError("there is not enough memory to run this model") from None
 
 

@@ -207,3 +207,13 @@ def test_float_operators_behind_one_that_cannot_be_run_are_not_quantized_by_a_gu
     assert operators(result.tflite)[-3:] == ["Mystery", "LOGISTIC", "ABS"]
     assert "ethos-u" in operators(result.tflite)
     assert "cannot run the Mystery before it" in str(result.report)
+
+
+def test_an_operator_that_reads_integers_without_a_scale_is_not_taken_for_a_bug():
+    model = unpack(excited())
+    graph = model.subgraphs[0]
+    graph.tensors[graph.operators[1].outputs[0]].quantization.scale = [0.0]
+    with pytest.warns(UserWarning, match="CPU"):
+        result = ethosc.compile(content := pack(model))
+    assert "FULLY_CONNECTED" in operators(result.tflite)
+    assert all(nearness(*pair) > 28 for pair in played(content, result.tflite, 8))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ethosc.errors import is_out_of_memory
 from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Encoding
 from ethosc.graph.model import Call
+from ethosc.messages import summary
 from ethosc.runtime.litert import LiteRtError, LiteRtModel
 
 if TYPE_CHECKING:
@@ -72,9 +75,11 @@ class Witness:
         """The operators that do not give LiteRT's result from LiteRT's operands."""
         found: dict[int, str] = {}
         outputs = None
+        waiting: deque[Call] = deque()
         for tensors in self.calls:
 
             def witnessed(call: Call, value: Any, tensors: Any = tensors) -> Any:
+                waiting.popleft()
                 if call.quant:
                     levels = call.quant.quantize(value.double().numpy())
                     value = torch.as_tensor(call.quant.dequantize(levels)).to(value.dtype)
@@ -89,7 +94,16 @@ class Witness:
                 return wanted
 
             inputs = [self._real(index, tensors) for index in self._graph.inputs]
-            outputs = importer.model.run(importer.signature.fed_back(inputs, outputs), witnessed)
+            inputs = list(importer.signature.fed_back(inputs, outputs))
+            waiting.extend(importer.model.calls)
+            try:
+                outputs = importer.model.run(inputs, witnessed)
+            except RuntimeError as error:
+                # Shape inference lets operands through that the kernel refuses, as of mixed types.
+                position = importer.positions.get(waiting[0].origin) if waiting else None
+                if position is None or position in importer.kept or is_out_of_memory(error):
+                    raise
+                return found | {position: f"as ethosc reads it, it cannot run ({summary(error)})"}
         return found
 
     def _levels(self, index: int, x: Tensor) -> np.ndarray:

@@ -2,9 +2,11 @@
 
 import argparse
 import io
+import multiprocessing
 import sys
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -26,25 +28,44 @@ from ethosc.tune import Goal
 OPSETS = (11, 13, 17, 20, None)
 
 
-def exported(case, opset):
+def drawn(seed):
+    """An ONNX file has no state of its own, and TorchScript's exporter no complex numbers."""
+    opset = OPSETS[seed % len(OPSETS)]
+    left_out = {"memory", "spectra"} if opset else {"memory"}
+    return draw_case(seed, [name for name in FAMILIES if name not in left_out]), opset
+
+
+def exported(seed):
     """With every dimension open, if it is traced, so that shapes are computed in the graph."""
+    case, opset = drawn(seed)
     sample = case.samples[0]
     names = [f"x{index}" for index in range(len(sample))]
     with quiet():
         if opset is None:
             return torch.onnx.export(case.module, sample, input_names=names).model_proto
         axes = {name: [0] for name in names}
-        torch.onnx.export(
-            case.module, sample, file := io.BytesIO(), input_names=names, dynamic_axes=axes,
-            opset_version=opset, dynamo=False,
-        )  # fmt: skip
+        try:
+            torch.onnx.export(
+                case.module, sample, file := io.BytesIO(), input_names=names, dynamic_axes=axes,
+                opset_version=opset, dynamo=False,
+            )  # fmt: skip
+        except Exception as error:
+            # The exporter's own errors hold graphs, which cannot leave the process.
+            raise ValueError(summary(error)) from None
     return onnx.load_from_string(file.getvalue())
 
 
-def outcome(case, opset, compiles=True):
+def exported_apart(seed):
+    """TorchScript's exporter crashes the process on some einsums."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(exported, seed).result()
+
+
+def outcome(seed, compiles=True):
     """How the case ends, if it ends well. A wrong result or a crash raises."""
+    case, opset = drawn(seed)
     try:
-        model = exported(case, opset)
+        model = exported_apart(seed) if opset else exported(seed)
         kept = [int(x.name[1:]) for x in model.graph.input]
         samples = [tuple(sample[index] for index in kept) for sample in case.samples]
         wanted = run_original(model, *(x.numpy() for x in samples[1]))
@@ -87,13 +108,10 @@ def main():
     torch.set_num_threads(1)
 
     def attempt(seed):
-        # An ONNX file has no state of its own, and TorchScript's exporter no complex numbers.
-        opset = OPSETS[seed % len(OPSETS)]
-        left_out = {"memory", "spectra"} if opset else {"memory"}
-        case = draw_case(seed, [name for name in FAMILIES if name not in left_out])
         try:
-            return outcome(case, opset, not arguments.import_only)
+            return outcome(seed, not arguments.import_only)
         except Exception as error:
+            case, _ = drawn(seed)
             return "FAILED", f"{case}\n{''.join(traceback.format_exception(error, limit=-3))}"
 
     return tally(attempt, range(arguments.first, arguments.first + arguments.count))

@@ -14,6 +14,7 @@ import torch
 from fuzz_models import tally
 from onnx_models import imported, run_original
 from random_models import FAMILIES, draw_case
+from torch.utils._pytree import tree_leaves
 from witness import check_each_op, outputs_of, quant_for
 
 import ethosc
@@ -75,10 +76,14 @@ def outcome(seed, compiles=True):
         source = imported(model, samples[0])
     except ethosc.Error as error:
         return "refused", str(error)
-    for result, original in zip(source.model.run(samples[1]), wanted, strict=True):
+    eager = tree_leaves(case.module(*(x.clone() for x in case.samples[1])))
+    for result, original, own in zip(source.model.run(samples[1]), wanted, eager, strict=True):
         assert result.shape == original.shape
         size = np.abs(original[np.isfinite(original)].astype(float)).max(initial=0)
         close = np.isclose(result.numpy(), original, 0, 2e-3 * size + 1e-4, equal_nan=True)
+        if not result.is_floating_point() and own.shape == original.shape:
+            # Where the two witnesses pick different indices, the choice is rounding noise.
+            close |= own.numpy() != original
         # Another order of float operations may tip a comparison.
         assert (~close).sum() <= original.size // 200, f"{(~close).sum()} of {original.size} differ"
     if not compiles:

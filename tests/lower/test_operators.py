@@ -65,6 +65,44 @@ def test_norms_lose_nothing_more_than_the_input_when_rows_differ_thirty_times(mo
     check(module, samples=samples, wide=wide, db=50 if wide else 18)
 
 
+def length(x):
+    return x.norm(dim=-1, keepdim=True)
+
+
+def power(x):
+    return x.square().sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        lambda x: x / length(x).clamp(min=1e-12),
+        lambda x: x / (length(x) + 1e-8),
+        lambda x: x / torch.maximum(torch.tensor(1e-6), length(x)),
+        lambda x: x * length(x).clamp_min(1e-12).reciprocal(),
+        lambda x: x / power(x).sqrt().clamp(min=1e-12),
+        lambda x: x / (power(x).sqrt() + 1e-10),
+        lambda x: x * power(x).clamp(min=1e-12).rsqrt(),
+    ],
+)
+def test_a_row_of_zeros_is_normalized_however_the_division_is_guarded(unit):
+    rows = torch.tensor([0, 0.3, 0.5, 1])[:, None]
+    check(unit, samples=[(x * rows,) for (x,) in samples_for((1, 4, 32))], db=28)
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda x: x / length(x).clamp(min=6),
+        lambda x: x / (length(x) + 3),
+        lambda x: x / length(x).clamp(1e-12, 4),
+        lambda x: x * power(x).clamp(min=40).rsqrt(),
+    ],
+)
+def test_a_bound_on_a_length_that_matters_is_kept(scaled):
+    check(scaled, (1, 4, 32))
+
+
 def test_normalizing_an_axis_of_one_element_gives_its_sign():
     samples = [(torch.logspace(-14, -10, 64)[None] * x.sign(),) for (x,) in samples_for((1, 64))]
     check(lambda x: F.normalize(x, dim=0), samples=samples, wide=True, db=30)

@@ -35,6 +35,23 @@ def test_a_float_file_becomes_every_format_with_its_own_names(tmp_path):
     assert error.name == "scores" and error.sqnr_db > 25
 
 
+def test_an_exported_normalize_is_on_the_npu_though_a_relu_leaves_rows_of_zeros():
+    model = model_of(
+        """g (float[1, 3, 12, 12] x) => (float[1, 3, 12, 12] y) {
+        a = Relu(x)
+        b = ReduceL2 <axes = [1]> (a)
+        c = Clip(b, least)
+        d = Shape(a)
+        e = Expand(c, d)
+        y = Div(a, e)
+        }""",
+        least=np.float32(1e-12),
+    )
+    result = ethosc.compile(model, SAMPLES, precision="int16")
+    assert result.report.fully_delegated
+    assert agreement(model, result.pte) > 25
+
+
 def test_onnx_runtime_catches_a_wrong_import(monkeypatch):
     monkeypatch.setitem(registry.CONVERTERS, ("", "Relu"), registry.CONVERTERS["", "Identity"])
     with pytest.raises(CompileError, match="does not give ONNX Runtime's scores"):

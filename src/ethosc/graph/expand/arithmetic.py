@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.expand.registry import expands
+from ethosc.graph.expand.roots import over_own_length, over_own_root, under_root
 from ethosc.graph.expand.shapes import broadcast
 from ethosc.graph.model import Call, apply, aten, describe, is_dynamic
-from ethosc.graph.squares import squared
 
 
 def affine(x: Call, scale: Any, shift: Any) -> Call:
@@ -64,10 +64,10 @@ def _rsub(op: Any, a: Any, b: Any, alpha: float = 1) -> Any:
 
 @expands(aten.mul.Tensor, aten.mul.Scalar, aten.multiply.Tensor, aten.multiply.Scalar)
 def _mul(op: Any, a: Any, b: Any) -> Any:
-    if a is b and (total := _under_root(a)) is not None:
+    if a is b and (total := under_root(a)) is not None:
         return total
     for x, factor in (a, b), (b, a):
-        if (normalized := _over_own_root(x, _unexpanded(factor))) is not None:
+        if (normalized := over_own_root(x, _unexpanded(factor))) is not None:
             return normalized
     return _broadcasting(aten.mul.Tensor, a, b)
 
@@ -79,7 +79,7 @@ def _mul(op: Any, a: Any, b: Any) -> Any:
 def _div(op: Any, a: Any, b: Any) -> Any:
     if not isinstance(b, Call | Tensor):
         return a * (1 / b if b else math.inf)
-    if (unit := _unit_length(a, _unexpanded(b))) is not None:
+    if (unit := over_own_length(a, _unexpanded(b))) is not None:
         return unit
     return broadcast(
         _mul(op, a, apply(aten.reciprocal.default, _unexpanded(b))),
@@ -93,81 +93,11 @@ def _div_mode(op: Any, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
     return NotImplemented if rounding_mode else _div(op, a, b)
 
 
-def unit_length(x: Any, dims: list[int], eps: float) -> Any:
-    """x over its Euclidean norm, as one op, so that rows of any size keep their precision."""
-    count = math.prod(x.shape[dim] for dim in dims)
-    if count == 1:
-        length = apply(aten.clamp_min.default, apply(aten.abs.default, x), eps)
-        return apply(aten.div.Tensor, x, length)
-    return _rms_norm(x, dims, eps**2 / count, count**-0.5)
-
-
-def _rms_norm(x: Any, dims: list[int], eps: float, gain: float) -> Any:
-    dims = sorted(dim % x.ndim for dim in dims)
-    order = [*(dim for dim in range(x.ndim) if dim not in dims), *dims]
-    result = apply(aten.rms_norm.default, x.permute(*order), [x.shape[d] for d in dims], None, eps)
-    return (result if gain == 1 else result * gain).permute(*map(order.index, range(x.ndim)))
-
-
-def _is(x: Any, op: Any, *rest: Any) -> bool:
-    """Whether x is an unrounded call of `op`, whose later arguments start with `rest`."""
-    found = isinstance(x, Call) and x.op is op and not x.quant
-    return found and x.args[1 : 1 + len(rest)] == rest
-
-
-def _rooted(x: Any) -> Any:
-    return x.args[0] if _is(x, aten.sqrt.default) or _is(x, aten.pow.Tensor_Scalar, 0.5) else None
-
-
-def _under_root(x: Any) -> Any:
-    """The sum of squares that x is the root of, if it is one: the power of a magnitude."""
-    total = _rooted(x)
-    adds = _is(total, aten.add.Tensor) and total.kwargs.get("alpha", 1) > 0
-    parts = total.args if adds else total.args[:1] if _is(total, aten.sum.dim_IntList) else ()
-    return total if parts and all(map(squared, parts)) else None
-
-
-def _over_own_root(x: Any, factor: Any) -> Any:
-    """Finds an RMS norm that is written out, as x * rsqrt(mean(x ** 2) + eps) or the like."""
-    if not isinstance(x, Call):
-        return None
-    if _is(factor, aten.rsqrt.default) or _is(factor, aten.pow.Tensor_Scalar, -0.5):
-        total = factor.args[0]
-    else:
-        total = _rooted(factor.args[0]) if _is(factor, aten.reciprocal.default) else None
-    eps = 0.0
-    if _is(total, aten.add.Tensor) and isinstance(total.args[1], int | float):
-        total, eps = total.args[0], total.args[1] * total.kwargs.get("alpha", 1)
-    if not (_is(total, aten.mean.dim) or _is(total, aten.sum.dim_IntList)) or eps < 0:
-        return None
-    squares, dims, keepdim = total.args
-    if not keepdim or total.dtype != x.dtype or squares.quant or squared(squares) != x:
-        return None
-    count = x.numel() // max(total.numel(), 1)
-    if count <= 1:
-        return None
-    terms = 1 if total.op is aten.mean.dim else count
-    return _rms_norm(x, dims or list(range(x.ndim)), eps / terms, terms**-0.5)
-
-
 @expands(aten.pow.Tensor_Scalar, aten.square.default)
 def _power(op: Any, x: Any, exponent: float = 2) -> Any:
-    if exponent == 2 and (total := _under_root(x)) is not None:
+    if exponent == 2 and (total := under_root(x)) is not None:
         return total
     return x if exponent == 1 and x.is_float else NotImplemented
-
-
-def _unit_length(x: Any, norm: Any) -> Any:
-    """Finds what `F.normalize` exports as."""
-    eps = 1e-15
-    if not is_dynamic(norm) or not is_dynamic(x) or norm.quant:
-        return None
-    if norm.op is aten.clamp_min.default and norm.args[1] <= 1e-6:
-        norm, eps = norm.args
-    if norm.op is not aten.linalg_vector_norm.default or norm.args[0] is not x:
-        return None
-    _, order, dims, keepdim = norm.args
-    return unit_length(x, dims or list(range(x.ndim)), eps) if order == 2 and keepdim else None
 
 
 @expands(aten.addcmul.default)

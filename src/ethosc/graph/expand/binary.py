@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ethosc.graph.expand.arithmetic import unit_length
 from ethosc.graph.expand.registry import expanded, expands, widened
+from ethosc.graph.expand.roots import unit_length
 from ethosc.graph.expand.shapes import broadcast, stack
 from ethosc.graph.model import Call, apply, aten
 

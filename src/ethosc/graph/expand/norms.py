@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ethosc.graph.expand.arithmetic import affine, unit_length
+from ethosc.graph.expand.arithmetic import affine
 from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS
 from ethosc.graph.expand.registry import expands, widened
+from ethosc.graph.expand.roots import unit_length
 from ethosc.graph.expand.shapes import broadcast
 from ethosc.graph.model import Call, apply, aten
 

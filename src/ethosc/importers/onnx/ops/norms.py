@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ethosc.graph.expand.arithmetic import affine, unit_length
+from ethosc.graph.expand.arithmetic import affine
+from ethosc.graph.expand.roots import unit_length
 from ethosc.graph.model import Call, aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import add, along, axis_of, cast, div, mul, pad, reshape, sub

@@ -83,6 +83,25 @@ def test_an_input_is_widened_where_no_gradient_shows_what_it_loses():
     assert unseen_sqnr(model, result, unseen) > 8
 
 
+def test_a_probability_is_mended_though_no_sample_is_near_a_decision():
+    """In calibration, int8 rounds every faint input to zero, and no decision hangs on one."""
+    torch.manual_seed(0)
+    layer = nn.Linear(16, 1, bias=False).requires_grad_(False)
+    layer.weight[0, 0], layer.weight[0, 1:] = 0.02, 1.5
+
+    def clips(loudest, count):
+        return [(torch.cat([loudest(n), torch.randn(1, 15)], 1),) for n in range(count)]
+
+    def far_from_decisions(x):
+        return x[0, 0].sign() * layer(x) > 8
+
+    samples = clips(lambda n: torch.full((1, 1), 1000.0 * (-1) ** n), 48)
+    samples = [(x,) for (x,) in samples if far_from_decisions(x)]
+    model = nn.Sequential(layer, nn.Sigmoid())
+    result = ethosc.compile(model, samples)
+    assert unseen_sqnr(model, result, clips(lambda _: torch.zeros(1, 1), 64)) > 15
+
+
 def test_a_compute_bound_model_that_is_not_poor_stays_within_3_percent():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3))

@@ -106,7 +106,7 @@ class IntegerEvaluator:
         self._run = _remembered(self._run_probes, 3)
         self._run_unrounded = _remembered(self._run_in_float, 2)
         self._float_logits = functools.lru_cache(2)(self._trace_logits)
-        self._steady = _remembered(self._steady_figures, 64)
+        self._steady = _remembered(self._steady_errors, 64)
         self._errors = _remembered(self._measure, 64)
         self._costs = _remembered(self._profile, 4)
         self._estimated = _remembered(self._estimate, 64)
@@ -119,14 +119,18 @@ class IntegerEvaluator:
     ) -> list[OutputError]:
         return self._measure(candidate, chosen) if chosen else self._errors(candidate)
 
+    def with_logits(self, candidate: Candidate) -> list[OutputError]:
+        return [*self.errors(candidate), *self._steady(candidate)]
+
     def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
-        return self._steady_figures(candidate, chosen) if chosen else self._steady(candidate)
+        errors = self._steady_errors(candidate, chosen) if chosen else self._steady(candidate)
+        return figures(errors)
 
     def unrounded(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
         outputs, logits, _ = self._run_unrounded(candidate)
         nowhere = Partition[Any]((), candidate.model, self.signature, {})
         errors = measure(nowhere, self.probes, outputs, chosen or ())
-        return _by_logits(candidate.model, errors, logits, chosen or ())
+        return figures(_by_logits(candidate.model, errors, logits, chosen or ()))
 
     def shipped_errors(self, candidate: Candidate, examples: Examples) -> list[OutputError]:
         """Of the candidate's plan, in which Vela may have sent more to the CPU."""
@@ -196,7 +200,9 @@ class IntegerEvaluator:
         outputs = self._run(candidate).outputs
         return measure(self._partition(candidate), self.probes, outputs, chosen)
 
-    def _steady_figures(self, candidate: Candidate, chosen: tuple[int, ...] = ()) -> np.ndarray:
+    def _steady_errors(
+        self, candidate: Candidate, chosen: tuple[int, ...] = ()
+    ) -> list[OutputError]:
         errors, logits = self.errors(candidate, chosen), self._run(candidate).logits
         return _by_logits(candidate.model, errors, logits, chosen)
 
@@ -234,14 +240,14 @@ def _powers(
 
 def _by_logits(
     model: Model, errors: Sequence[OutputError], logits: _Logits, chosen: Sequence[int]
-) -> np.ndarray:
+) -> list[OutputError]:
     found = []
     for error, call in zip(errors, map(logits_of, model.results), strict=False):
         if call and call in logits:
             sums = np.array(logits[call])[list(chosen) or slice(None)]
             error = replace(error, sqnr_db=decibels(*sums.sum(0)))
         found.append(error)
-    return figures(found)
+    return found
 
 
 def _estimate_of(program: Partition[Any], compiled: Sequence[Compiled]) -> Estimate:

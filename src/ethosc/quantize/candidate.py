@@ -115,6 +115,10 @@ class Evaluator(Protocol):
     ) -> list[OutputError]:
         """On the probe samples, or on those at the `chosen` positions."""
 
+    def with_logits(self, candidate: Candidate) -> list[OutputError]:
+        """`errors`, and each again as `steady` has it. A probability may look good only because no
+        probe is near a decision."""
+
     def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
         """The figures of `errors`, with each probability's replaced by that of its logits."""
 

@@ -148,7 +148,7 @@ class Coarsener:
         costs = self.evaluator.costs(candidate).values()
         waiting = sum(x.cycles for x in costs if x.constant_cycles > 4 * x.least_cycles)
         mostly = waiting > MOSTLY * sum(x.cycles for x in costs)
-        return mostly and needs_mending(self.evaluator.errors(candidate))
+        return mostly and needs_mending(self.evaluator.with_logits(candidate))
 
     def _choices(self, baseline: Candidate) -> _Choices | None:
         layers = [

@@ -45,7 +45,7 @@ def spend(
         if not chosen:
             break
         candidate = finish(wide := promoter.widened(chosen))
-        if shorten and narrow.trade and is_poor(evaluator.errors(narrow)):
+        if shorten and narrow.trade and is_poor(evaluator.with_logits(narrow)):
             limit = (1 + share - held_back) * evaluator.estimated(narrow).cycles
             if evaluator.estimated(candidate).cycles > limit:
                 candidate = shorten(wide, limit)
@@ -82,7 +82,9 @@ class _Search:
         """What to widen, and the share of cycles that this is allowed."""
         inner = [x for x in self.ranked if not x.is_edge]
         free = [] if self.is_negligible(inner) else self.within(inner, NEARLY_FREE - held_back)
-        share = WHILE_POOR if needs_mending(self.evaluator.errors(self.narrow)) else NEARLY_FREE
+        share = (
+            WHILE_POOR if needs_mending(self.evaluator.with_logits(self.narrow)) else NEARLY_FREE
+        )
         if share == WHILE_POOR and any(x.is_state for x in self.ranked):
             share = max(share, FOR_STATE / max(self.evaluator.estimated(self.narrow).cycles, 1))
         if self.lowest(free) >= POOR_DB:
@@ -168,7 +170,7 @@ class _Search:
         )
 
     def lowest(self, chosen: Sequence[Promotable]) -> float:
-        return float(quality(self.evaluator.errors(self.candidate(chosen))).min())
+        return float(quality(self.evaluator.with_logits(self.candidate(chosen))).min())
 
     def gain(self, candidate: Candidate, other: Candidate) -> float:
         ours, theirs = (

@@ -103,6 +103,20 @@ def test_a_bound_on_a_length_that_matters_is_kept(scaled):
     check(scaled, (1, 4, 32))
 
 
+@pytest.mark.parametrize(
+    "ratio",
+    [
+        lambda x: F.normalize(x, p=1, dim=-1),
+        lambda x: x / (x.abs().amax(-1, keepdim=True) + 1e-8),
+        lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6),
+        lambda x: x.relu().sum(-1) / (x > 0).float().sum(-1).clamp(min=1e-9),
+    ],
+)
+def test_zero_over_a_guard_does_not_take_the_range_from_other_rows(ratio):
+    rows = torch.tensor([0, 0.3, 0.5, 1])[:, None]
+    check(ratio, samples=[(x * rows,) for (x,) in samples_for((1, 4, 32))], db=28)
+
+
 def test_normalizing_an_axis_of_one_element_gives_its_sign():
     samples = [(torch.logspace(-14, -10, 64)[None] * x.sign(),) for (x,) in samples_for((1, 64))]
     check(lambda x: F.normalize(x, dim=0), samples=samples, wide=True, db=30)

@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ethosc.graph.model import Call, Model
+from ethosc.graph.model import Call, Model, aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.structure import Structure
+from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.plan import plan
 from ethosc.quantize.ranges import Curve, Histogram
 
 # A reciprocal that varies by less than this factor is precise enough in int8.
 NARROW_SPREAD = 8
+# One that only scales zeros, and is this many times any other, is left out of the range.
+POLE = 8
 
 
 class Statistics:
@@ -38,6 +41,14 @@ class Statistics:
         self._functions: dict[Call, list[Call]] = {}
         for call, source in structure.source.items():
             self._functions.setdefault(source, []).append(call)
+        self._products = {
+            call: user
+            for call in self.specs
+            if call.has(Trait.INVERTS)
+            and (user := model.only_user(call))
+            and user.op is aten.mul.Tensor
+        }
+        """For each reciprocal that is only a step of a division, that division's product."""
         self._observe(samples)
 
     def extended(
@@ -55,9 +66,14 @@ class Statistics:
         self._chosen: dict[tuple[Histogram, DType, bool], QParams] = {}
         for inputs in samples:
             self.count += 1
+            inverses: dict[Call, Tensor] = {}
             for call, value in self.structure.model.trace(inputs):
-                if call in self.histograms:
+                if call in self._products:
+                    inverses[call] = value
+                elif call in self.histograms:
                     self.histograms[call].observe(value)
+                for x in [x for x in inverses if self._products[x] is call]:
+                    self.histograms[x].observe(_without_poles(inverses.pop(x), value))
 
     def needed_type(self, call: Call) -> DType:
         need, seen = self.specs[call], self.histograms[call]
@@ -101,6 +117,16 @@ class Statistics:
             return torch.stack(ends).double().numpy()
 
         return curve
+
+
+def _without_poles(inverse: Tensor, product: Tensor) -> Tensor:
+    """A row of zeros over its own size is 0 / eps. That is zero however far 1 / eps is clipped,
+    and a range that held it would leave nothing for the other rows."""
+    if not product.numel():
+        return inverse
+    size, numerator = inverse.abs(), (product / inverse).nan_to_num(0, 0, 0).abs()
+    is_felt = (numerator > numerator.max() / INT16.max).float().sum_to_size(size.shape) > 0
+    return inverse[size <= POLE * size.where(is_felt, 0).max()]
 
 
 def _is_read_on_npu(call: Call, model: Model) -> bool:

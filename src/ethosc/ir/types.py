@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -61,6 +61,8 @@ class Origin:
     op: str = ""
     file: str = ""
     line: int = 0
+    key: int | None = field(default=None, compare=False)
+    """Tells apart the calls that come from one place. Lowering numbers them in each region."""
 
     @property
     def source(self) -> str:

@@ -49,13 +49,12 @@ class Lowering:
     def __init__(self, storage: Storage, limits: Limits, orders: Mapping[Call, ir.Shape]) -> None:
         self.storage, self.limits, self.orders = storage, limits, orders
         self.inputs: dict[Call, Value] = {}
-        self.calls: dict[int, Call] = {}
-        """By the identity of the origin that each call's nodes carry."""
+        self.calls: list[Call] = []
+        """By the key of the origin that each call's nodes carry."""
         self._values: dict[Call, Value] = {}
         self._functions: dict[Call, _Function] = {}
         self._powers: dict[Call, Power] = {}
         self._floats: dict[Call, _Function] = {}
-        self._origins: list[ir.Origin] = []
 
     def lower(self, call: Call) -> None:
         """Raises `Unsupported`, and then leaves the call to be computed elsewhere."""
@@ -113,9 +112,8 @@ class Lowering:
 
     def _attribute(self, call: Call, value: Value) -> None:
         ir.require(value.shape == call.shape, f"{call.op} was lowered to the wrong shape")
-        self._origins.append(origin := ir.Origin(**vars(call.origin)))
-        self.calls[id(origin)] = call
-        value.node.attribute(origin)
+        value.node.attribute(replace(call.origin, key=len(self.calls)))
+        self.calls.append(call)
 
     def _enter(self, call: Call) -> Value:
         quant = self.storage.entering(call)

@@ -27,10 +27,16 @@ class Region:
     graph: ir.Graph
     inputs: tuple[BoundaryTensor, ...]
     outputs: tuple[BoundaryTensor, ...]
-    calls: Mapping[int, Call]
-    """By the identity of the origin that each call's nodes carry."""
+    calls: Sequence[Call]
+    """By the key of the origin that each call's nodes carry."""
     values: Mapping[Call, Value]
     """Of the calls whose results are stored."""
+
+    def call_of(self, node: ir.Node) -> Call | None:
+        """The call that a node of this graph, or of any rewrite of it, was lowered from."""
+        return (
+            None if node.origin is None or node.origin.key is None else self.calls[node.origin.key]
+        )
 
     def evaluate(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self.graph.evaluate(inputs)

@@ -10,7 +10,7 @@ import torch
 
 from ethosc.graph.expand.registry import Function
 from ethosc.graph.qparams import QParams
-from ethosc.graph.traits import Trait, declare, has_trait, overloads
+from ethosc.graph.traits import Trait, has_trait, overloads
 from ethosc.graph.weights import Weights
 from ethosc.ir import Shape
 from ethosc.lower.value import Unsupported, Value
@@ -48,9 +48,7 @@ class LoweringRule:
 RULES: dict[Any, LoweringRule] = {}
 
 
-def lowers(
-    *ops: Any, traits: Trait = Trait.NONE, needs: str = ""
-) -> Callable[[Function], Function]:
+def lowers(*ops: Any, needs: str = "") -> Callable[[Function], Function]:
     """Registers `function(ctx, *the op's arguments) -> Value`.
 
     Computed tensors arrive as `Value`s and constant ones as NumPy arrays. The first line of the
@@ -59,7 +57,6 @@ def lowers(
 
     def register(function: Function) -> Function:
         RULES.update(dict.fromkeys(overloads(*ops), LoweringRule(function, needs)))
-        declare(traits, *ops)
         return function
 
     return register

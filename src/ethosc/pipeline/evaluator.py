@@ -222,7 +222,7 @@ class IntegerEvaluator:
             except (NoForm, VelaError):
                 continue
             for step in profile.steps:
-                if step.node and (call := region.calls.get(id(step.node.origin))):
+                if step.node and (call := region.call_of(step.node)):
                     cycles[call] += step.cycles
                     constants[call] += step.constant_cycles
                     macs[call] += step.macs

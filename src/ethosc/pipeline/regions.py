@@ -102,7 +102,7 @@ def _culprit(region: Region, graph: ir.Graph, tuner: Tuner, error: CompileError)
         return False
 
     last = bisect.bisect_left(range(1, len(nodes) + 1), True, key=fails)
-    if last < len(nodes) and (call := region.calls.get(id(nodes[last].origin))):
+    if last < len(nodes) and (call := region.call_of(nodes[last])):
         return call
     if last < len(nodes) or not nodes:
         return region.outputs[0].call

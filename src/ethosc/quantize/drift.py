@@ -59,7 +59,7 @@ def _drifts(
         node = region.values[call].node
         while isinstance(node.op, ir.Reshape | ir.Transpose):
             (node,) = node.inputs
-        is_own = region.calls.get(id(node.origin)) is call
+        is_own = region.call_of(node) is call
         if node.match(ir.Conv) and is_own and node.shape[3] == wanted[call].shape[1]:
             layers[node] = call
     graph = ir.Graph(region.graph.inputs, tuple(layers))

@@ -7,7 +7,6 @@ from ethosc.lower.rules import (  # noqa: F401
     matmul,
     movement,
     norms,
-    pointwise,
     pooling,
     reductions,
     resampling,

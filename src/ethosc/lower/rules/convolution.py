@@ -13,7 +13,6 @@ import numpy as np
 from ethosc import ir
 from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS, each_axis
 from ethosc.graph.model import aten
-from ethosc.graph.traits import Trait
 from ethosc.ir import Conv, Node, Span
 from ethosc.lower.arithmetic import nearest_weights, weigh
 from ethosc.lower.registry import Context, lowers
@@ -76,14 +75,14 @@ def _convolve(x: Node, op: Conv, spans: Sequence[Span]) -> Node:
     return ir.reshape(result, batch, *steps, -1)
 
 
-@lowers(aten.linear.default, traits=Trait.WEIGHTED)
+@lowers(aten.linear.default)
 def linear(ctx: Context, x: Value, weight: np.ndarray, bias: np.ndarray | None) -> Value:
     op = _template(ctx, x, weight, bias, 1)
     op = replace(op, weights=op.weights[:, None, None])
     return Value(op(ir.reshape(x.node, 1, 1, -1, x.shape[-1])), ctx.out).reshape(*ctx.shape)
 
 
-@lowers(*CONVS.values(), traits=Trait.WEIGHTED)
+@lowers(*CONVS.values())
 def conv(
     ctx: Context, x: Value, weight: np.ndarray, bias: np.ndarray | None, stride: Any, padding: Any,
     dilation: Any, groups: int,
@@ -96,7 +95,7 @@ def conv(
     return channels_first(Value(result, ctx.out), ctx.shape)
 
 
-@lowers(*TRANSPOSED_CONVS.values(), traits=Trait.WEIGHTED)
+@lowers(*TRANSPOSED_CONVS.values())
 def transposed_conv(
     ctx: Context, x: Value, weight: np.ndarray, bias: np.ndarray | None, stride: Any, padding: Any,
     output_padding: Any, groups: int, dilation: Any,

@@ -10,7 +10,6 @@ import torch
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import INDEX, MASK, QParams
-from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, INT32
 from ethosc.lower import arithmetic
 from ethosc.lower.arithmetic import Operand, convert, same_rank
@@ -19,7 +18,7 @@ from ethosc.lower.tables import levels, tabulate
 from ethosc.lower.value import Unsupported, Value
 
 
-@lowers(aten.add.Tensor, aten.sub.Tensor, traits=Trait.LINEAR)
+@lowers(aten.add.Tensor, aten.sub.Tensor)
 def add(ctx: Context, a: Operand, b: Operand, alpha: float = 1) -> Value:
     if ctx.dtype == torch.bool:
         return logic(ctx, a, b)
@@ -31,7 +30,7 @@ def add(ctx: Context, a: Operand, b: Operand, alpha: float = 1) -> Value:
     return arithmetic.add(a, b, ctx.out, alpha)
 
 
-@lowers(aten.mul.Tensor, traits=Trait.LINEAR)
+@lowers(aten.mul.Tensor)
 def mul(ctx: Context, a: Operand, b: Operand) -> Value:
     if isinstance(a, Value) and isinstance(b, Value):
         return arithmetic.multiply(a, b, ctx.out)
@@ -39,7 +38,7 @@ def mul(ctx: Context, a: Operand, b: Operand) -> Value:
     return arithmetic.affine(x, np.asarray(scale, float), 0.0, ctx.out)  # type: ignore[arg-type]
 
 
-@lowers(aten.addcmul.default, traits=Trait.LINEAR)
+@lowers(aten.addcmul.default)
 def scale_and_shift(ctx: Context, shift: np.ndarray, x: Value, scale: np.ndarray) -> Value:
     return arithmetic.affine(x, scale, shift, ctx.out)
 
@@ -51,7 +50,7 @@ def _joined(op: ir.Binary, a: Operand, b: Operand, out: QParams) -> Value:
     return Value(op(*(x.node for x in same_rank(*values))), out)
 
 
-@lowers(aten.maximum.default, aten.minimum.default, traits=Trait.JOINS)
+@lowers(aten.maximum.default, aten.minimum.default)
 def extreme(ctx: Context, a: Operand, b: Operand) -> Value:
     return _joined(ir.Maximum() if ctx.op is aten.maximum.default else ir.Minimum(), a, b, ctx.out)
 
@@ -111,7 +110,7 @@ def logic(ctx: Context, a: Operand, b: Operand, **_: Any) -> Value:
     return arithmetic.multiply(difference, difference, MASK)
 
 
-@lowers(aten.where.self, traits=Trait.LINEAR)
+@lowers(aten.where.self)
 def where(ctx: Context, mask: Operand, a: Operand, b: Operand) -> Value:
     # mask * a - (mask - 1) * b, where subtracting 1 is only a change of zero point.
     out, chosen = ctx.out, as_mask(mask)
@@ -137,7 +136,7 @@ def where(ctx: Context, mask: Operand, a: Operand, b: Operand) -> Value:
     return result
 
 
-@lowers(aten._to_copy.default, traits=Trait.INTEGERS)
+@lowers(aten._to_copy.default)
 def cast(ctx: Context, x: Value, **_: Any) -> Value:
     """Of indices. Other casts are functions of one tensor."""
     if x.quant is MASK and ctx.quant == INDEX:

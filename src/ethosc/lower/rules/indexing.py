@@ -16,7 +16,6 @@ import numpy as np
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import INDEX, MASK
-from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, INT32, DType, Node, Requant, Shape
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.integers import as_int32, between, plus, times
@@ -30,11 +29,9 @@ MAX_MASKED_ELEMENTS = 1 << 20
 MAX_MASKED_WRITES = 64
 # Shorter rows than this are not worth a transfer each.
 MIN_ROW = 8
-_READS = Trait.SELECTS | Trait.INTEGERS | Trait.LOOKS_UP
-_WRITES = Trait.JOINS | Trait.INTEGERS | Trait.LOOKS_UP
 
 
-@lowers(aten.embedding.default, traits=Trait.INTEGERS | Trait.LOOKS_UP)
+@lowers(aten.embedding.default)
 def embedding(ctx: Context, table: Value | np.ndarray, indices: Any, *_: Any) -> Value:
     """int64 indices are cast to int32 on the CPU. Computed indices need a U85."""
     table = _stored(ctx, table)
@@ -46,7 +43,7 @@ def embedding(ctx: Context, table: Value | np.ndarray, indices: Any, *_: Any) ->
     return table.moved(ir.Gather(), ir.reshape(places, -1)).reshape(*ctx.shape)
 
 
-@lowers(aten.index_select.default, traits=_READS)
+@lowers(aten.index_select.default)
 def index_select(ctx: Context, x: Value | np.ndarray, dim: int, indices: Any) -> Value:
     x = _stored(ctx, x)
     x = x.reshape(*x.shape or (1,))
@@ -56,7 +53,7 @@ def index_select(ctx: Context, x: Value | np.ndarray, dim: int, indices: Any) ->
     return _read(ctx, x, dim, _along(_valid(indices, x.shape[dim]), x.rank, dim))
 
 
-@lowers(aten.gather.default, traits=_READS)
+@lowers(aten.gather.default)
 def gather(ctx: Context, x: Any, dim: int, indices: Any, **kwargs: Any) -> Value:
     if not isinstance(indices, Value):
         return rearrange(ctx, x, dim, indices, **kwargs)
@@ -70,7 +67,7 @@ def gather(ctx: Context, x: Any, dim: int, indices: Any, **kwargs: Any) -> Value
     )
 
 
-@lowers(aten.index.Tensor, aten.take.default, traits=_READS)
+@lowers(aten.index.Tensor, aten.take.default)
 def index(ctx: Context, x: Any, indices: Any) -> Value:
     """A mask that selects must be constant."""
     given = [indices] if ctx.op is aten.take.default else indices
@@ -82,7 +79,7 @@ def index(ctx: Context, x: Any, indices: Any) -> Value:
     return _read(ctx, merged, axis, _along(places, merged.rank, axis))
 
 
-@lowers(aten.index_copy.default, traits=_WRITES)
+@lowers(aten.index_copy.default)
 def index_copy(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value:
     """Of equal positions, the last wins."""
     old, new = _alike(ctx, old, new)
@@ -93,7 +90,7 @@ def index_copy(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Va
     return _write(ctx, old, dim, places, new).reshape(*ctx.shape)
 
 
-@lowers(aten.scatter.src, traits=_WRITES)
+@lowers(aten.scatter.src)
 def scatter(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value:
     old, new = (x.reshape(*x.shape or (1,)) for x in _alike(ctx, old, new))
     shape = indices.shape or (1,)
@@ -106,7 +103,7 @@ def scatter(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value
     return _write(ctx, old, dim, places, new).reshape(*ctx.shape)
 
 
-@lowers(aten.index_put.default, traits=_WRITES)
+@lowers(aten.index_put.default)
 def index_put(ctx: Context, old: Any, indices: list[Any], new: Any, accumulate: bool) -> Value:
     """It accumulates only at constant positions. Through a computed mask, it writes one number."""
     if accumulate:

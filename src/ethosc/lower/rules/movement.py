@@ -10,13 +10,10 @@ import torch
 
 from ethosc import ir
 from ethosc.graph.model import aten, map_leaves
-from ethosc.graph.traits import Trait
 from ethosc.ir import Node
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.value import Value
-
-_VIEW = Trait.SELECTS | Trait.MOVES | Trait.INTEGERS
 
 
 @lowers(aten.clone.default)
@@ -24,22 +21,22 @@ def requantize(ctx: Context, x: Value, **_: Any) -> Value:
     return convert(x, ctx.out)
 
 
-@lowers(aten.reshape.default, traits=_VIEW)
+@lowers(aten.reshape.default)
 def reshape(ctx: Context, x: Value, *_: Any) -> Value:
     return x.reshape(*ctx.shape)
 
 
-@lowers(aten.permute.default, traits=_VIEW)
+@lowers(aten.permute.default)
 def permute(ctx: Context, x: Value, dims: list[int]) -> Value:
     return x.moved(ir.transpose, *dims)
 
 
-@lowers(aten.slice.Tensor, traits=_VIEW)
+@lowers(aten.slice.Tensor)
 def slice_(ctx: Context, x: Value, dim: int, start: int, end: int, step: int) -> Value:
     return x.moved(ir.take, dim % x.rank, np.arange(start, end, step))
 
 
-@lowers(aten.cat.default, traits=Trait.JOINS | Trait.INTEGERS)
+@lowers(aten.cat.default)
 def cat(ctx: Context, parts: list[Value | np.ndarray], dim: int) -> Value:
     quants = {x.quant if isinstance(x, Value) else None for x in parts}
     out = (quants.pop() if len(quants) == 1 else None) or ctx.out
@@ -47,7 +44,7 @@ def cat(ctx: Context, parts: list[Value | np.ndarray], dim: int) -> Value:
     return Value(ir.concat([x.node for x in values], dim % len(ctx.shape)), out)
 
 
-@lowers(aten.constant_pad_nd.default, traits=Trait.JOINS | Trait.INTEGERS)
+@lowers(aten.constant_pad_nd.default)
 def pad(ctx: Context, x: Value, widths: list[int], value: float) -> Value:
     if value:
         x = convert(x, ctx.out)
@@ -64,7 +61,6 @@ def pad(ctx: Context, x: Value, widths: list[int], value: float) -> Value:
     aten.pad.default,
     aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default,
     aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default,
-    traits=Trait.SELECTS | Trait.INTEGERS,
 )  # fmt: skip
 def rearrange(ctx: Context, x: Value, *args: Any, **kwargs: Any) -> Value:
     # The op is run in PyTorch on the positions of x's elements, which shows where each one goes.

@@ -10,7 +10,6 @@ import numpy as np
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
-from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, Requant
 from ethosc.lower.arithmetic import add, multiply, total, widen
 from ethosc.lower.registry import Context, lowers
@@ -46,7 +45,7 @@ def _steps_in_one(x: Value) -> int:
     return max(int(1 / x.quant.scale) - 1, 1)
 
 
-@lowers(aten.softmax.int, traits=Trait.SOFTMAX)
+@lowers(aten.softmax.int)
 def softmax(ctx: Context, x: Value, dim: int, dtype: Any) -> Value:
     _, powers, sums, most = _exponentials(x, axes := axes_of(x, dim))
     # Scores of a narrow range cannot sum to as little as 1.
@@ -64,17 +63,17 @@ def _log_sum_exp(x: Value, axes: tuple[int, ...], out: QParams | None) -> Value:
     return add(greatest, logs, out or QParams.covering(x.quant.low, x.quant.high + span, INT16))
 
 
-@lowers(aten.logsumexp.default, traits=Trait.SOFTMAX)
+@lowers(aten.logsumexp.default)
 def logsumexp(ctx: Context, x: Value, dims: list[int], keepdim: bool) -> Value:
     return _log_sum_exp(x, axes_of(x, dims), ctx.out).reshape(*ctx.shape)
 
 
-@lowers(aten.log_softmax.int, traits=Trait.SOFTMAX)
+@lowers(aten.log_softmax.int)
 def log_softmax(ctx: Context, x: Value, dim: int, dtype: Any) -> Value:
     return add(x, _log_sum_exp(x, axes_of(x, dim), None), ctx.out, -1)
 
 
-@lowers(aten.layer_norm.default, traits=Trait.NORM)
+@lowers(aten.layer_norm.default)
 def layer_norm(
     ctx: Context, x: Value, sizes: list[int], _: None, __: None, eps: float, *rest: Any
 ) -> Value:
@@ -84,7 +83,7 @@ def layer_norm(
     return _over_root(centred, *mean_square, count_of(x, axes), eps, x.quant, ctx.out)
 
 
-@lowers(aten.rms_norm.default, traits=Trait.NORM)
+@lowers(aten.rms_norm.default)
 def rms_norm(ctx: Context, x: Value, sizes: list[int], weight: None, eps: float) -> Value:
     axes = tuple(range(x.rank - len(sizes), x.rank))
     count = count_of(x, axes)

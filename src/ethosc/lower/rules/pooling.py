@@ -13,7 +13,6 @@ from ethosc import ir
 from ethosc.graph.expand.layers import each_axis
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
-from ethosc.graph.traits import Trait
 from ethosc.ir import INT16, Span
 from ethosc.lower.arithmetic import multiply, nearest_weights, total, weigh
 from ethosc.lower.registry import Context, lowers
@@ -58,7 +57,7 @@ def _slide(
     return window(planes, rows, columns, True).reshape(batch, *steps, channels)
 
 
-@lowers(*_MAX_POOLS, traits=Trait.SELECTS | Trait.POOLS | Trait.HOMOGENEOUS)
+@lowers(*_MAX_POOLS)
 def max_pool(
     ctx: Context, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Value:

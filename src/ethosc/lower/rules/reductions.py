@@ -11,7 +11,6 @@ import numpy as np
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import INDEX, MASK, QParams
-from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, INT32, Requant
 from ethosc.lower.arithmetic import negate, scaling, total, widen
 from ethosc.lower.registry import Context, lowers
@@ -36,7 +35,7 @@ def count_of(x: Value, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-@lowers(aten.sum.dim_IntList, aten.mean.dim, traits=Trait.LINEAR | Trait.COUNTS)
+@lowers(aten.sum.dim_IntList, aten.mean.dim)
 def sum_or_mean(ctx: Context, x: Value, dims: list[int] | None, keepdim: bool, **_: Any) -> Value:
     """Any axes and size. Summed exactly in int32, and rounded once."""
     if ctx.out == INDEX and x.quant != MASK:
@@ -46,7 +45,7 @@ def sum_or_mean(ctx: Context, x: Value, dims: list[int] | None, keepdim: bool, *
     return total(x, axes, ctx.out, gain)[0].reshape(*ctx.shape)
 
 
-@lowers(aten.amax.default, aten.amin.default, traits=Trait.SELECTS | Trait.EXTREME)
+@lowers(aten.amax.default, aten.amin.default)
 def extreme(ctx: Context, x: Value, dims: list[int], keepdim: bool) -> Value:
     if ctx.op is aten.amin.default and ctx.limits.minimum:
         return x.moved(ir.Min(axes_of(x, dims))).reshape(*ctx.shape)
@@ -55,7 +54,7 @@ def extreme(ctx: Context, x: Value, dims: list[int], keepdim: bool) -> Value:
     return result.reshape(*ctx.shape)
 
 
-@lowers(aten.argmax.default, aten.argmin.default, traits=Trait.EXTREME | Trait.COUNTS)
+@lowers(aten.argmax.default, aten.argmin.default)
 def position_of_extreme(ctx: Context, x: Value, dim: int | None, keepdim: bool) -> Value:
     """Any depth; the first of equal levels wins. An int64 result is cast from int32 on the CPU."""
     if dim is None or not x.rank:

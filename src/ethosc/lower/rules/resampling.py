@@ -13,7 +13,6 @@ import torch
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
-from ethosc.graph.traits import Trait
 from ethosc.graph.weights import Weights
 from ethosc.ir import INT8, INT16
 from ethosc.lower.arithmetic import add, convert, scaling, total
@@ -55,7 +54,6 @@ class Band:
 @lowers(
     aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d,
     aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d,
-    traits=Trait.SELECTS | Trait.INTEGERS,
 )  # fmt: skip
 def nearest(ctx: Context, x: Value, *args: Any) -> Value:
     """Any size."""

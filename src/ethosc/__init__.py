@@ -7,7 +7,7 @@ importing ethosc does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ethosc.errors import Error
+from ethosc.errors import CompileWarning, Error
 from ethosc.messages import hushed
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "CompileWarning",
     "Error",
     "EthosUCompileSpec",
     "EthosUPartitioner",

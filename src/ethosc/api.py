@@ -15,7 +15,15 @@ from ethosc.errors import InputError
 from ethosc.importers import import_model
 from ethosc.pipeline import diagnostics
 from ethosc.pipeline.feeding import samples_for
-from ethosc.pipeline.options import PRECISIONS, Options, Progress, byte_count, choice, number
+from ethosc.pipeline.options import (
+    PRECISIONS,
+    Options,
+    Progress,
+    byte_count,
+    choice,
+    named_ranges,
+    number,
+)
 from ethosc.pipeline.result import Result
 from ethosc.pipeline.stages import build
 from ethosc.quantize.config import QuantConfig
@@ -42,6 +50,7 @@ def compile(
     precision: str | Mapping[str | type, str] = "auto",
     min_sqnr: float | None = None,
     weight_loss: float | None = None,
+    ranges: Mapping[str, Sequence[float]] | None = None,
     input_layout: str = "model",
     output_layout: str = "model",
     pixels: bool = False,
@@ -82,6 +91,7 @@ def compile(
             },
             number("min_sqnr", min_sqnr),
             number("weight_loss", weight_loss, least=0),
+            ranges=named_ranges(ranges),
         ),
         nhwc=choice("input_layout", input_layout, _IS_NHWC),
         nhwc_outputs=choice("output_layout", output_layout, _IS_NHWC),

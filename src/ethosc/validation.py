@@ -20,6 +20,7 @@ from ethosc.formats.metadata import Port
 from ethosc.graph.camera import as_camera_gives
 from ethosc.graph.fold import fold
 from ethosc.graph.qparams import QParams
+from ethosc.graph.saturation import clamped
 from ethosc.graph.signature import Signature
 from ethosc.importers import Source, import_model
 from ethosc.ir import INT16, DType
@@ -63,8 +64,9 @@ class _Compiled:
 
 
 class _File:
-    def __init__(self, file: ModelFile) -> None:
-        self._loaded = LoadedModel(file)
+    def __init__(self, file: ModelFile | LoadedModel) -> None:
+        self._loaded = file if isinstance(file, LoadedModel) else LoadedModel(file)
+        self._loaded.reset()
         program = self._loaded.program
         self.metadata = next((x.metadata for x in program.npu_calls if x.metadata), None)
         self.outputs = [endpoint.port for endpoint in self._loaded.outputs]
@@ -88,7 +90,7 @@ class _File:
 @torch_private.without_autocast()
 def validate(
     model: Any,
-    compiled: Result | ModelFile,
+    compiled: Result | ModelFile | LoadedModel,
     data: Any,
     *,
     labels: Any = None,
@@ -133,10 +135,14 @@ def validate(
         if spec.dtype
     }
     count, reference_run, given = 0, source.reference(), len(signature.arguments)
+    ranges = {name: (low, high) for name, low, high in metadata.ranges} if metadata else {}
     references: Any = None
     outputs: Any = None
     for count, sample in enumerate(itertools.chain(first, samples), 1):
-        references = reference_run(signature.fed_back(sample.inputs, references)[:given])
+        references = reference_run(
+            clamped(signature.fed_back(sample.inputs, references), signature.arguments, ranges)
+        )
+        references = clamped(references, signature.results, ranges)
         last = outputs and [torch.as_tensor(x) for x in outputs] if signature.state else None
         inputs = as_camera_gives(signature.fed_back(sample.inputs, last)[:given], signature)
         outputs = runner.run(inputs, signature)

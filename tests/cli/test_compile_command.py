@@ -31,6 +31,17 @@ def test_one_compile_writes_every_format(ethosc, folder):
     assert "ethos-u55-128" in ethosc("inspect", "réseau un.pte").stdout
 
 
+def test_strict_writes_nothing_if_there_is_a_warning(ethosc):
+    result = ethosc("compile net.py -o strict.pte --strict", status=1)
+    assert "No calibration data" in result.stderr
+    assert not Path("strict.pte").exists()
+
+
+def test_ranges_set_the_scale_of_an_output(ethosc):
+    report = json.loads(ethosc(f"{COMPILE} -o m.pte --io int8 --ranges output0=-8,8 --json").stdout)
+    assert report["outputs"][0]["scale"] == pytest.approx(16 / 255, rel=1e-3)
+
+
 def test_a_hostile_name_stays_text_and_cycles_add_up(ethosc):
     text = ethosc("compile net.py:hostile -o m.pte -o m.h --report r.html --int16", HOSTILE).stdout
     page = Path("r.html").read_text("utf-8")

@@ -21,7 +21,7 @@ from ethosc.cli.arguments import (
     numbers,
 )
 from ethosc.cli.outputs import Outputs
-from ethosc.errors import InputError
+from ethosc.errors import CompileError, InputError
 from ethosc.report.plain import plain
 from ethosc.report.wording import size
 from ethosc.target import resolve
@@ -124,6 +124,17 @@ def compile(
         float | None,
         _option(_ACCURACY, "SQNR to trade for smaller, faster weights.", metavar="DB", min=0),
     ] = None,
+    ranges: Annotated[
+        list[str] | None,
+        _option(
+            _ACCURACY,
+            "Saturate an input, output or state. May be repeated.",
+            metavar="NAME=LOW,HIGH",
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, _option(_ACCURACY, "Fail, and write nothing, if there is any warning.", "--strict")
+    ] = False,
     no_verify: Annotated[
         bool, _option(_ACCURACY, "Skip the bit-exact check of what Vela made.", "--no-verify")
     ] = False,
@@ -169,6 +180,7 @@ def compile(
     # These fail at once, where the compiler would first spend seconds on importing torch.
     resolve(target, system_config, memory_mode, config, board)
     means, stds, pairs = numbers("--mean", mean), numbers("--std", std), _pairs(state or [])
+    stated = _ranges(ranges or [])
     by_module: dict[str | type, str] = {"": precision.value}
     by_module.update(dict.fromkeys(int16 or [], "int16") | dict.fromkeys(in_float or [], "float"))
 
@@ -188,6 +200,7 @@ def compile(
             precision=by_module,
             min_sqnr=min_sqnr,
             weight_loss=weight_loss,
+            ranges=stated,
             input_layout=input_layout.value,
             output_layout=output_layout.value,
             pixels=pixels,
@@ -199,6 +212,9 @@ def compile(
             verify=not no_verify,
             progress=progress,
         )
+        if strict and (found := result.report.all_warnings):
+            lines = ["--strict makes these warnings errors, so nothing was written:", *found]
+            raise CompileError("\n  ".join(lines))
         written = outputs.write(result)
     if as_json:
         terminal.show_json(result.report.to_dict())
@@ -206,6 +222,20 @@ def compile(
         lines = [plain(f"Wrote {path} ({size(count)})") for path, count in written.items()]
         lines += [plain(f"Kept the intermediate files in {keep}")] if keep else []
         terminal.show("\n".join([str(result.report), "", *lines]))
+
+
+def _ranges(texts: list[str]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for text in texts:
+        name, _, ends = text.rpartition("=")
+        try:
+            low, high = map(float, ends.split(","))
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(f"--ranges takes NAME=LOW,HIGH, such as output0=-8,8, not {text!r}")
+        ranges[name] = low, high
+    return ranges
 
 
 def _pairs(texts: list[str]) -> dict[str | int, str | int]:

@@ -61,6 +61,8 @@ class StateTie:
     output: str
     initial: bytes | None = None
     """As stored, if the state is the model's own rather than the caller's."""
+    start: bytes | None = None
+    """As stored, where calibration started a state that is the caller's. None stands for zeros."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Metadata:
     state: tuple[StateTie, ...] = ()
     nhwc_outputs: tuple[int, ...] = ()
     """The positions of the outputs that the model makes as NCHW, and the file gives as NHWC."""
+    ranges: tuple[tuple[str, float, float], ...] = ()
+    """The name and the two ends of each input, output or state that is meant to saturate."""
 
     def require_describes(self, payload: Payload) -> None:
         for ports, slots in ((self.inputs, payload.inputs), (self.outputs, payload.outputs)):
@@ -89,7 +93,9 @@ class Metadata:
     def to_bytes(self) -> bytes:
         fields = {"version": VERSION, **asdict(self)}
         if state := fields.pop("state"):
-            fields["state"] = [tie | {"initial": _packed(tie["initial"])} for tie in state]
+            fields["state"] = [
+                tie | {key: _packed(tie[key]) for key in ("initial", "start")} for tie in state
+            ]
         return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
@@ -110,6 +116,7 @@ class Metadata:
                 _pixels(*fields["pixels"]) if fields["pixels"] else None,
                 tuple(map(_tie, fields.get("state", ()))),
                 tuple(map(int, fields.get("nhwc_outputs", ()))),
+                ranges=tuple((str(x), float(a), float(b)) for x, a, b in fields.get("ranges", ())),
             )
         except (
             ValueError,
@@ -140,7 +147,12 @@ def _packed(data: bytes | None) -> str | None:
     return None if data is None else base64.b64encode(zlib.compress(data)).decode()
 
 
+def _unpacked(text: str | None) -> bytes | None:
+    if text is None:
+        return None
+    return zlib.decompressobj().decompress(base64.b64decode(text), MAX_FILE_BYTES)
+
+
 def _tie(fields: dict) -> StateTie:
-    if (initial := fields["initial"]) is not None:
-        initial = zlib.decompressobj().decompress(base64.b64decode(initial), MAX_FILE_BYTES)
-    return StateTie(str(fields["input"]), str(fields["output"]), initial)
+    initial, start = _unpacked(fields["initial"]), _unpacked(fields.get("start"))
+    return StateTie(str(fields["input"]), str(fields["output"]), initial, start)

@@ -118,6 +118,5 @@ def _hangs_on_one_sample(error: OutputError, count: int) -> bool:
 
 def warn(report: Report, stacklevel: int = 2) -> None:
     """In Python, nobody is made to read the report. `stacklevel` counts from the caller."""
-    fallbacks = (f"{x.place} runs on the CPU: {x.reason}" for x in report.fallbacks)
-    for message in (*fallbacks, *report.warnings):
+    for message in report.all_warnings:
         warnings.warn(message, CompileWarning, stacklevel=stacklevel + 1)

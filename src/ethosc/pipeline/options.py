@@ -56,6 +56,22 @@ def number(name: str, value: Any, least: float = -math.inf) -> float | None:
     return float(value)
 
 
+def named_ranges(ranges: Any) -> dict[str, tuple[float, float]]:
+    try:
+        pairs = {name: (float(low), float(high)) for name, (low, high) in (ranges or {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"ranges must map names to pairs, such as {{'output0': (-8, 8)}}, not {ranges!r}"
+        ) from None
+    for name, (low, high) in pairs.items():
+        if not -math.inf < low < high < math.inf:
+            raise InputError(
+                f"the range of {name} must be two finite numbers, the lower one first, "
+                f"not ({low:g}, {high:g})"
+            )
+    return pairs
+
+
 def byte_count(name: str, value: int | str | None) -> int | None:
     """From a number of bytes, or text such as 256KiB or 1.5 MB."""
     if value is None:

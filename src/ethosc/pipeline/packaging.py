@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from ethosc.export.artifact import Delegate
 from ethosc.formats.metadata import Metadata, Port, StateTie
 from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import INPUT, Call, Model, map_leaves
+from ethosc.graph.saturation import ranges_of
 from ethosc.graph.signature import Signature
 from ethosc.pipeline.regions import CompiledRegion, Plan
 from ethosc.program import BoundaryTensor, Partition
@@ -20,9 +21,15 @@ from ethosc.target import Target
 
 
 def package(
-    plan: Plan, target: Target, test_inputs: Sequence[Sequence[np.ndarray]]
+    plan: Plan,
+    target: Target,
+    test_inputs: Sequence[Sequence[np.ndarray]],
+    first: Sequence[torch.Tensor] | None,
 ) -> Partition[Delegate]:
-    """Of the calls, only those on the CPU keep their ops and arguments."""
+    """Of the calls, only those on the CPU keep their ops and arguments.
+
+    `first` is the first calibration sample, which holds the state that firmware should start from.
+    """
     new: dict[Call, Call] = {}
 
     def kept(leaf: Any) -> Any:
@@ -43,7 +50,7 @@ def package(
             tuple(replace(x, call=kept(x.call)) for x in side)
             for side in (step.inputs, step.outputs)
         )
-        compiled, metadata = step.compiled, _metadata(plan, step, target)
+        compiled, metadata = step.compiled, _metadata(plan, step, target, first)
         steps.append(
             Delegate(
                 inputs, outputs, compiled.payload, metadata, compiled.tosa,
@@ -55,7 +62,9 @@ def package(
     return Partition(tuple(steps), model, plan.signature, reasons)
 
 
-def _metadata(plan: Plan, region: CompiledRegion, target: Target) -> Metadata:
+def _metadata(
+    plan: Plan, region: CompiledRegion, target: Target, first: Sequence[torch.Tensor] | None
+) -> Metadata:
     signature = plan.signature
     unnamed = list(zip(plan.model.outputs, signature.outputs, strict=True))
 
@@ -76,18 +85,31 @@ def _metadata(plan: Plan, region: CompiledRegion, target: Target) -> Metadata:
         signature.images,
         signature.nhwc,
         signature.pixels,
-        _ties(signature),
+        _ties(signature, _starts(plan, region, first) if first else {}),
         signature.nhwc_outputs,
+        ranges=tuple((name, *ends) for name, ends in ranges_of(plan.model, signature).items()),
     )
 
 
-def _ties(signature: Signature) -> tuple[StateTie, ...]:
+def _starts(plan: Plan, region: CompiledRegion, first: Sequence[torch.Tensor]) -> dict[int, bytes]:
+    """By the input's position, the first levels of each state of the caller's that is not zero."""
+    boundaries, found = {x.call: x for x in region.inputs}, {}
+    for tie in plan.signature.state:
+        boundary, value = boundaries.get(plan.model.inputs[tie.input]), first[tie.input]
+        if boundary and tie.initial is None and value.any():
+            stored = value.double().permute(boundary.order).numpy()
+            found[tie.input] = boundary.quant.quantize(stored).tobytes()
+    return found
+
+
+def _ties(signature: Signature, starts: Mapping[int, bytes]) -> tuple[StateTie, ...]:
     initial = dict(zip(signature.own_state, signature.stored_initial_state, strict=True))
     return tuple(
         StateTie(
             signature.inputs[tie.input].name,
             signature.outputs[tie.output].name,
             initial[tie].flatten().view(torch.uint8).numpy().tobytes() if tie in initial else None,
+            starts.get(tie.input),
         )
         for tie in signature.state
     )

@@ -15,6 +15,7 @@ from ethosc.export.artifact import Artifact
 from ethosc.graph.camera import as_camera_gives, give_outputs, take_images
 from ethosc.graph.fold import fold
 from ethosc.graph.model import Call, Model
+from ethosc.graph.saturation import Ranges, clamped, ranges_of, saturate
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.importers import Source
@@ -56,7 +57,8 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
         model, signature = adapt(source, options)
         originals = draw_samples(source, signature, samples, spool, options)
         data = originals.mapped(lambda inputs: as_camera_gives(inputs, signature))
-        probes = examples(source, signature, originals.probes)
+        ranges = ranges_of(model, signature)
+        probes = examples(source, signature, originals.probes, ranges)
         evaluator = IntegerEvaluator(probes, signature, _tuner(vela, options))
         while True:
             quantized = quantize(
@@ -73,11 +75,13 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
         if options.verify:
             plan = verify(plan, test_inputs, evaluator.tuner, options.progress, notes)
 
-        judged = examples(source, signature, originals.held_out) if data.held_out else probes
+        judged = (
+            examples(source, signature, originals.held_out, ranges) if data.held_out else probes
+        )
         found = findings(quantized, data, judged, evaluator, options.quant)
     if options.target.runtime_weights:
         notes.append(describe(options.target, [region.compiled for region in plan.regions]))
-    program = package(plan, options.target, test_inputs)
+    program = package(plan, options.target, test_inputs, data.probes[0] if data.count else None)
     report = reporting.report(
         plan, program.regions, options, found, notes, source.original is not None
     )
@@ -93,7 +97,7 @@ def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
     if options.nhwc_outputs:
         signature = signature.with_nhwc_outputs()
     model = give_outputs(options.quant.with_float_modules(source.model), signature)
-    return fold(take_images(model, signature)), signature
+    return saturate(fold(take_images(model, signature)), signature, options.quant.ranges), signature
 
 
 def draw_samples(
@@ -115,11 +119,13 @@ def draw_samples(
     return data
 
 
-def examples(source: Source, signature: Signature, samples: Samples) -> Examples:
+def examples(source: Source, signature: Signature, samples: Samples, ranges: Ranges) -> Examples:
     reference = source.reference()
-    results = [reference(inputs[: len(signature.arguments)]) for inputs in samples]
+    results = [reference(clamped(inputs, signature.arguments, ranges)) for inputs in samples]
     given = [as_camera_gives(inputs, signature) for inputs in samples]
-    return Examples(given, list(map(signature.as_given_out, results)))
+    return Examples(
+        given, [clamped(signature.as_given_out(x), signature.results, ranges) for x in results]
+    )
 
 
 def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:

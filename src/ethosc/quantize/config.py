@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ethosc.errors import InputError
 from ethosc.graph.model import Call, Model, type_name
+from ethosc.graph.saturation import Ranges
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.ir import INT8, INT16, DType
@@ -27,6 +28,7 @@ class QuantConfig:
     """None leaves a module in float."""
     min_sqnr: float | None = None
     weight_loss: float | None = None
+    ranges: Ranges = field(default_factory=dict)
     calibrate: bool | None = None
     """If false, only what the model has already quantized goes to the NPU. None asks the model."""
 
@@ -37,10 +39,10 @@ class QuantConfig:
         if missing := unmatched(self.by_module, model.calls):
             raise InputError(f"the model has no module named, or of the type, {', '.join(missing)}")
         asked = self.min_sqnr is not None or self.by_module or self.precision is INT16
-        if asked and not self.calibrates(model):
+        if (asked or self.ranges) and not self.calibrates(model):
             raise InputError(
-                "the model is already quantized, so its precision cannot be chosen here; "
-                "give the float model, or choose it in the quantizer"
+                "the model is already quantized, so its precision and ranges cannot be chosen "
+                "here; give the float model, or choose them in the quantizer"
             )
 
     def with_float_modules(self, model: Model) -> Model:

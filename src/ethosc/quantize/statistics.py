@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten
 from ethosc.graph.qparams import QParams
+from ethosc.graph.saturation import Saturation
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, DType
@@ -91,6 +92,8 @@ class Statistics:
         if call.quant:
             return call.quant
         seen, dtype = self.histograms[call], dtype or self.needed_type(call)
+        if isinstance(call.group, Saturation):
+            return call.group.quant(dtype)
         clip = clip and not self.specs[call].whole_range
         if (seen, dtype, clip) not in self._chosen:
             chosen = seen.choose(dtype, clip=clip, headroom=self.headroom, curve=self._curve(call))

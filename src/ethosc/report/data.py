@@ -146,6 +146,11 @@ class CompileFigures:
     corrected_cycles: int | None = None
     """`cycles`, with the scattered writes, kernel starts and command fetches that Vela omits."""
 
+    @property
+    def all_warnings(self) -> tuple[str, ...]:
+        """`warnings`, after one for each operator on the CPU."""
+        return *(f"{x.place} runs on the CPU: {x.reason}" for x in self.fallbacks), *self.warnings
+
 
 @dataclass(frozen=True)
 class ValidationFigures:

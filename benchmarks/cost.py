@@ -1,4 +1,4 @@
-"""The corrected cost of what Vela's command line wrote. Every flow is costed by this."""
+"""Times what Vela's command line wrote, by the model that times ethosc's own files."""
 
 import csv
 from pathlib import Path
@@ -7,21 +7,29 @@ from xml.etree import ElementTree
 import numpy as np
 from ethosu.vela.tflite.Model import Model
 
+from benchmarks.store import Row
 from benchmarks.targets import TARGETS
-from ethosc.backend.cost import added_cycles
+from ethosc.backend.profile import u85_kernel_cycles
+from ethosc.stream import time_stream
+from ethosc.stream.operations import read
 from ethosc.target import resolve
 
 
-def added(out: Path, target: str) -> int:
-    """The cycles beyond Vela's own, for a model that is wholly on the NPU."""
-    tables = {}
-    for table in ElementTree.parse(next(out.glob("*_debug.xml"))).getroot():
-        header, *rows = csv.reader((table.text or "").strip().splitlines())
-        tables[table.attrib["name"]] = header, rows
-    return sum(added_cycles(_commands(out), tables, resolve(target, *TARGETS[target])))
+def timed(commands: bytes, target: str, out: Path) -> Row:
+    """For the U85, `out` must be the folder in which Vela compiled these commands."""
+    given = None
+    if "u85" in target:
+        tables = {}
+        for table in ElementTree.parse(next(out.glob("*_debug.xml"))).getroot():
+            header, *rows = csv.reader((table.text or "").strip().splitlines())
+            tables[table.attrib["name"]] = header, rows
+        given = u85_kernel_cycles(tables, read(commands))
+    timing = time_stream(commands, resolve(target, *TARGETS[target]), given)
+    return {"cycles": timing.cycles, "corrected_cycles": timing.corrected_cycles}
 
 
-def _commands(out: Path) -> bytes:
+def commands_in(out: Path) -> bytes:
+    """Of a model that is wholly on the NPU."""
     if raw := next(out.glob("*.npz"), None):
         with np.load(raw) as arrays:
             return arrays["cmd_data"].tobytes()

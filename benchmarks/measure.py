@@ -20,7 +20,7 @@ from benchmarks.targets import TARGETS
 
 
 def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
-    """Vela's own estimates for a .tosa or .tflite file, and the corrected cost."""
+    """Compiles a .tosa or .tflite file, and times the result if it is wholly on the NPU."""
     system, memory = TARGETS[target]
     arguments = [
         str(model), f"--output-dir={out}", "--enable-debug-db", *extra,
@@ -43,11 +43,10 @@ def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
     with next(out.glob("*_summary_*.csv")).open() as summary:
         row = next(csv.DictReader(summary))
     flash = float(row["off_chip_flash_memory_used"]) + float(row["dram_memory_used"])
-    cycles = round(float(row["cycles_total"]))
     cpu_ops = int(re.findall(r"CPU operators = (\d+)", printed)[0])
     return {
-        "cycles": cycles,
-        "corrected_cycles": None if cpu_ops else cycles + cost.added(out, target),
+        **({} if cpu_ops else cost.timed(cost.commands_in(out), target, out)),
+        "vela_cycles": round(float(row["cycles_total"])),
         "sram_kib": round(float(row["sram_memory_used"]), 2),
         "flash_kib": round(flash, 2),
         "vela_cpu_ops": cpu_ops,
@@ -57,7 +56,7 @@ def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
 def for_size(model: Path, target: str, folder: Path, extra: Sequence[str] = ()) -> Row:
     """The estimates for the same file under `--optimise Size`."""
     row = run_vela(model, target, folder / "size", [*extra, "--optimise=Size"])
-    return {key: row[key] for key in ("cycles", "corrected_cycles", "sram_kib")}
+    return {key: row.get(key) for key in ("cycles", "corrected_cycles", "sram_kib")}
 
 
 def fidelity(

@@ -119,7 +119,7 @@ def test_it_is_faster_in_the_same_sram():
     vela = patching("ethos-u55-128")
     patched, _ = checked(vela, product(2, 64, 64, 64))
     plain = Vela.compile(vela, patched.graph)
-    assert patched.cycles < plain.cycles / 8 and patched.corrected_cycles < plain.cycles / 4
+    assert patched.cycles < plain.cycles / 4 and patched.corrected_cycles < plain.cycles / 4
     assert (patched.sram, patched.tosa) == (plain.sram, plain.tosa)
 
 

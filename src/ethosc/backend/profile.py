@@ -1,31 +1,39 @@
-"""Vela's estimates for each NPU operation, traced back to the nodes they come from."""
+"""The time and memory of each operation that Vela schedules, traced back to its node."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import bisect
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ethosc import ir
 from ethosc.backend import tosa
-from ethosc.backend.cost import DebugTables, constant_cycles, table_rows
+from ethosc.stream.operations import Operation
+from ethosc.stream.timing import Share, Timing
+
+DebugTables = dict[str, tuple[list[str], list[list[str]]]]
+"""Vela's debug database: the header and the rows of each table."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One scheduled operation. In the command stream it may be several, a stripe each."""
+    """One scheduled operation. In the command stream it may be many, such as a stripe each."""
 
     node: ir.Node | None
     operator: str
-    cycles: int
     macs: int
     sram: int
     """Bytes in use while it runs."""
     weight_bytes: int
-    constant_cycles: int
-    """Spent reading weights, scales and tables from where they are stored."""
     commands: tuple[int, ...]
-    """Where its operations are in the command stream."""
-    corrected_cycles: int
+    """The offsets of its operations in the command stream."""
+    cycles: int = 0
+    corrected_cycles: int = 0
+    constant_cycles: int = 0
+    """How long its weights, scales and tables take to come from flash or DRAM."""
+    waiting_cycles: int = 0
+    """The part of `cycles` in which it only waits for them."""
 
 
 @dataclass(frozen=True)
@@ -33,31 +41,92 @@ class Profile:
     steps: tuple[Step, ...]
 
     @classmethod
-    def read(cls, tables: DebugTables, graph: ir.Graph, added: Sequence[int]) -> Profile:
-        """`added` is what the corrected cost adds to each step."""
-        commands: dict[str, list[int]] = {}
-        for row in table_rows(tables, "queue"):
-            commands.setdefault(row["scheduled_id"], []).append(int(row["offset"]))
+    def read(cls, tables: DebugTables, graph: ir.Graph, operations: Sequence[Operation]) -> Profile:
+        """The steps have no cycles until they are `timed`."""
+        owned = _operations_by_row(tables, operations)
         steps = []
-        rows, details = table_rows(tables, "perf"), table_rows(tables, "perf_debug")
-        for row, detail, more in zip(rows, details, added, strict=True):
-            index = tosa.node_index(row["name"])
+        for row, detail in zip(_rows(tables, "perf"), _rows(tables, "perf_debug"), strict=True):
+            index, operator = tosa.node_index(row["name"]), row["operator"]
             steps.append(
                 Step(
-                    None
-                    if index is None
-                    else _producer(graph.nodes[index], row["operator"], detail),
-                    row["operator"],
-                    int(row["op_cycles"]),
+                    None if index is None else _producer(graph.nodes[index], operator, detail),
+                    operator,
                     int(row["mac_count"]),
                     int(row["staging_usage"]),
                     int(detail["weight_total_bytes"] or 0),
-                    constant_cycles(row),
-                    tuple(commands.get(row["id"], ())),
-                    int(row["op_cycles"]) + more,
+                    tuple(operation.offset for operation in owned[row["id"]]),
                 )
             )
         return cls(tuple(steps))
+
+    def timed(self, timing: Timing) -> Profile:
+        """The steps' cycles add up to the stream's."""
+        shares = {share.offset: share for share in timing.shares}
+        steps, total, corrected_total = [], 0.0, 0.0
+        for step in self.steps:
+            own: list[Share] = [shares[offset] for offset in step.commands if offset in shares]
+            before, corrected_before = round(total), round(corrected_total)
+            total += sum(share.cycles for share in own)
+            corrected_total += sum(share.corrected_cycles for share in own)
+            steps.append(
+                replace(
+                    step,
+                    cycles=round(total) - before,
+                    corrected_cycles=round(corrected_total) - corrected_before,
+                    constant_cycles=round(sum(share.constant_cycles for share in own)),
+                    waiting_cycles=int(sum(share.waiting_cycles for share in own)),
+                )
+            )
+        return Profile(tuple(steps))
+
+    def moved(self, origins: Mapping[int, int]) -> Profile:
+        """For a rewritten stream, given where each of its operations comes from."""
+        made = defaultdict[int, list[int]](list)
+        for new, old in origins.items():
+            made[old].append(new)
+        return Profile(
+            tuple(
+                replace(step, commands=tuple(new for old in step.commands for new in made[old]))
+                for step in self.steps
+            )
+        )
+
+
+def u85_kernel_cycles(tables: DebugTables, operations: Sequence[Operation]) -> dict[int, float]:
+    """Vela's figure for each kernel's arithmetic and feature maps, by the kernel's offset."""
+    owned, cycles = _operations_by_row(tables, operations), {}
+    for row, detail in zip(_rows(tables, "perf"), _rows(tables, "perf_debug"), strict=True):
+        # Where Vela buffers weights, `npu_cycles` includes its guess at the wait for them.
+        unbuffered = detail["weight_buffering"] and detail["est_op_cycles_without_buffering"]
+        traffic = (text for name, text in detail.items() if name.endswith("FeatureMap_ac"))
+        total = max(int(text or 0) for text in (unbuffered or row["npu_cycles"], *traffic))
+        sizes = {x.offset: _output_size(x) for x in owned[row["id"]] if not x.is_transfer}
+        each = total / max(sum(sizes.values()), 1)
+        cycles |= {offset: each * size for offset, size in sizes.items()}
+    return cycles
+
+
+def _output_size(kernel: Operation) -> int:
+    r = kernel.registers
+    return (r["OFM_HEIGHT_M1"] + 1) * (r["OFM_WIDTH_M1"] + 1) * (r["OFM_DEPTH_M1"] + 1)
+
+
+def _rows(tables: DebugTables, name: str) -> list[dict[str, str]]:
+    header, data = tables.get(name, ([], []))
+    return [dict(zip(header, row, strict=False)) for row in data]
+
+
+def _operations_by_row(
+    tables: DebugTables, operations: Sequence[Operation]
+) -> dict[str, list[Operation]]:
+    """A row of Vela's queue table has the offset of the last operation of a stripe."""
+    queue = sorted((int(row["offset"]), row["scheduled_id"]) for row in _rows(tables, "queue"))
+    ends = [offset for offset, _ in queue]
+    owned = defaultdict[str, list[Operation]](list)
+    for operation in operations if queue else ():
+        index = min(bisect.bisect_left(ends, operation.offset), len(queue) - 1)
+        owned[queue[index][1]].append(operation)
+    return owned
 
 
 def _producer(node: ir.Node, operator: str, detail: dict[str, str]) -> ir.Node:

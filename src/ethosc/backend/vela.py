@@ -11,13 +11,16 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.backend import tosa
-from ethosc.backend.cost import added_cycles
-from ethosc.backend.profile import Profile
+from ethosc.backend.profile import Profile, u85_kernel_cycles
 from ethosc.backend.races import races_in_batch
 from ethosc.backend.schedule import Schedule
 from ethosc.child import Child, ChildEnded
 from ethosc.errors import Error, VelaError
 from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload, Slot
+from ethosc.stream import Rewritten, time_stream
+from ethosc.stream.operations import read
+from ethosc.stream.system import system_of
+from ethosc.stream.timing import time_operations
 from ethosc.target import Target
 
 TIME_LIMIT_SECONDS = 600.0
@@ -34,13 +37,34 @@ class Compiled:
     schedule: Schedule
     payload: Payload
     cycles: int
-    """Vela's estimate."""
+    """The timing model's estimate: see `stream.timing`."""
     corrected_cycles: int
-    """With what Vela leaves out: see `backend.cost`."""
+    """Its estimate if no kernel overlaps the one before it."""
     sram: int
     """Bytes of SRAM for activations and buffered weights."""
     profile: Profile
     """Empty unless it was asked for."""
+
+    @property
+    def mean_cycles(self) -> float:
+        """What the tuner lowers, since no measurement says which estimate is nearer."""
+        return (self.cycles + self.corrected_cycles) / 2
+
+    def with_stream(self, change: Rewritten, target: Target) -> Compiled:
+        """The same graph after a pass over its U55 or U65 stream."""
+        timing = time_stream(change.payload, target)
+        return replace(
+            self,
+            payload=change.payload,
+            cycles=timing.cycles,
+            corrected_cycles=timing.corrected_cycles,
+            sram=sram_of(change.payload, target),
+            profile=self.profile.moved(change.origins).timed(timing),
+        )
+
+
+def sram_of(payload: Payload, target: Target) -> int:
+    return (payload.fast_scratch_size or 0) + (0 if target.dedicated_sram else payload.scratch_size)
 
 
 class Vela:
@@ -71,7 +95,7 @@ class Vela:
         schedule = (schedule or Schedule()).for_graph(graph)
         system = target.regor_config
         options = schedule.options(target.arena_cache_size)
-        reply = self._call("Vela", data, f"Ethos{target.family.upper()}", system, options, profile)
+        reply = self._call("Vela", data, f"Ethos{target.family.upper()}", system, options)
         separate = schedule.separate_io
         payload = Payload(
             reply["commands"],
@@ -84,10 +108,12 @@ class Vela:
         if "buffering" not in schedule.disabled and races_in_batch(graph, payload):
             unbuffered = replace(schedule, disabled=(*schedule.disabled, "buffering"))
             return Vela.compile(self, graph, unbuffered, profile=profile, data=data)
-        sram = reply["fast_scratch"] + (0 if target.dedicated_sram else reply["scratch"])
-        cycles, added = reply["cycles"], added_cycles(payload.commands, reply["tables"], target)
-        details = Profile.read(reply["tables"], graph, added) if profile else Profile(())
-        return Compiled(graph, data, schedule, payload, cycles, cycles + sum(added), sram, details)
+        operations, tables = read(payload.commands), reply["tables"]
+        given = u85_kernel_cycles(tables, operations) if target.family == "u85" else None
+        timing = time_operations(operations, system_of(target), given)
+        steps = Profile.read(tables, graph, operations).timed(timing) if profile else Profile(())
+        cycles = timing.cycles, timing.corrected_cycles
+        return Compiled(graph, data, schedule, payload, *cycles, sram_of(payload, target), steps)
 
     def run_reference(self, compiled: Compiled, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs the TOSA that Vela was given on the TOSA reference model."""

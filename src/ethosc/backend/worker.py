@@ -8,6 +8,7 @@ data, on standard input and output.
 import importlib
 import os
 import pickle
+import re
 import sys
 import threading
 import traceback
@@ -17,17 +18,19 @@ from typing import Any
 MEMORY_LIMIT = 16 << 30
 # Vela walks a graph recursively, and an unrolled recurrent layer is thousands of nodes deep.
 STACK_SIZE = 512 << 20
+# The tables of Vela's debug database that are read, with a pattern for the columns of each.
+COLUMNS = {
+    "queue": "offset|scheduled_id",
+    "perf": "id|name|operator|mac_count|staging_usage|npu_cycles",
+    "perf_debug": "ofm_offset_.|weight_total_bytes|weight_buffering|.*FeatureMap_ac|est_op_.*",
+}
 
 
-def compile_tosa(
-    tosa: bytes, accelerator: str, system: str, options: str, profile: bool
-) -> dict[str, Any]:
+def compile_tosa(tosa: bytes, accelerator: str, system: str, options: str) -> dict[str, Any]:
     from ethosu import regor
 
     model = regor.compile(accelerator, tosa, "TOSA", system, options=options)
-    report = model.perf_report
-    wanted = ("perf", "queue", "perf_debug") if profile else ("perf", "queue")
-    tables = {name: table for name, table in model.opt_database.tables.items() if name in wanted}
+    tables = {name: table for name, table in model.opt_database.tables.items() if name in COLUMNS}
     return {
         "commands": bytes(model.command_stream),
         "weights": bytes(model.read_only.data),
@@ -35,9 +38,15 @@ def compile_tosa(
         "fast_scratch": model.scratch_fast.size,
         "inputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.inputs],
         "outputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.outputs],
-        "cycles": report.totalCycles,
-        "tables": {name: (list(table.header), list(table.data)) for name, table in tables.items()},
+        "tables": {name: columns_of(table, COLUMNS[name]) for name, table in tables.items()},
     }
+
+
+def columns_of(table: Any, pattern: str) -> tuple[list[str], list[list[str]]]:
+    header = list(table.header)
+    kept = [index for index, name in enumerate(header) if re.fullmatch(pattern, name)]
+    rows = [[row[index] if index < len(row) else "" for index in kept] for row in table.data]
+    return [header[index] for index in kept], rows
 
 
 def run_reference(tosa: bytes, inputs: list[Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ethosc import ir
@@ -15,7 +16,8 @@ from ethosc.pipeline.verify import SIMULATOR
 from ethosc.report import Report, data
 from ethosc.report.wording import size
 
-FLASH_BOUND = 0.8
+# A layer is bound by flash if it spends this share of its cycles waiting for its constants.
+FLASH_BOUND = 0.5
 # Advice is given about layers that take at least this share of the cycles or the SRAM.
 WORTH_MENTIONING = 0.1
 
@@ -43,7 +45,7 @@ def report(
             f"The model needs {size(sram)} of SRAM, and the board has {size(limit)}. "
             "Try --optimise size."
         )
-    advice = *_flash_advice(layers, cycles), *_channel_advice(plan, target.limits.brick, sram)
+    advice = *_flash_advice(steps, cycles), *_channel_advice(plan, target.limits.brick, sram)
     return Report(
         system=data.SystemSummary(
             target.name, target.system_config, target.memory_mode, target.clock_hz, target.board,
@@ -93,21 +95,24 @@ def _layers(steps: Sequence[Step]) -> tuple[data.LayerCost, ...]:
             sum(step.macs for step in group),
             max(step.sram for step in group),
             sum(step.weight_bytes for step in group),
-            sum(step.constant_cycles for step in group) >= FLASH_BOUND * cycles,
+            sum(step.waiting_cycles for step in group) >= FLASH_BOUND * cycles,
         )
         for where, group in groups.items()
     )
 
 
-def _flash_advice(layers: Sequence[data.LayerCost], cycles: int) -> Iterator[str]:
-    bound = [layer for layer in layers if layer.flash_bound and layer.weight_bytes]
-    if (spent := sum(layer.cycles for layer in bound)) > WORTH_MENTIONING * cycles:
-        worst = max(bound, key=lambda layer: layer.cycles)
+def _flash_advice(steps: Sequence[Step], cycles: int) -> Iterator[str]:
+    """Weights that are in SRAM, or that reach it in time, are not waited for."""
+    waits = Counter[data.Place]()
+    for step in steps:
+        waits[_place_of(step)] += step.waiting_cycles if step.weight_bytes else 0
+    if waits.total() > WORTH_MENTIONING * cycles:
+        ((worst, wait),) = waits.most_common(1)
+        weights = sum(step.weight_bytes for step in steps if _place_of(step) == worst)
         yield (
-            f"{spent / cycles:.0%} of the cycles wait for weights from flash. The largest such "
-            f"layer is {worst.place}: {size(worst.weight_bytes)} in {worst.cycles:,} cycles. "
-            "Fewer weights, a larger --weight-loss, or weights in SRAM (--memory-mode Sram_Only) "
-            "would help."
+            f"{waits.total() / cycles:.0%} of the cycles wait for weights from flash. The longest "
+            f"wait is in {worst}: {wait:,} cycles for {size(weights)}. Fewer weights, a larger "
+            "--weight-loss, or weights in SRAM (--memory-mode Sram_Only) would help."
         )
 
 

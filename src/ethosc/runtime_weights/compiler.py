@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ethosc import ir
-from ethosc.backend.profile import Profile, Step
+from ethosc.backend.profile import Profile
 from ethosc.backend.schedule import Schedule
 from ethosc.backend.vela import Compiled, Vela
-from ethosc.formats.payload import CONSTANTS
-from ethosc.runtime_weights.estimate import Estimator
 from ethosc.runtime_weights.generator import Generator
 from ethosc.runtime_weights.operations import Stage
 from ethosc.runtime_weights.product import read_product
 from ethosc.runtime_weights.program import Constants, ProductWriter, code_table_slot, plan_rounds
-from ethosc.runtime_weights.splice import Patch, size_of, splice, staged_commands
 from ethosc.sim import Operation
 from ethosc.sim.decoder import decode
 from ethosc.sim.hardware import TABLE_BYTES
 from ethosc.sim.memory import SHRAM, ByteRange
+from ethosc.sim.stream import split_commands
 from ethosc.sim.transfer import Transfer
+from ethosc.stream.operations import DMA_WAIT, KERNEL_WAIT, lay_out, read, read_commands, rewritten
+from ethosc.stream.operations import Operation as StreamOperation
+from ethosc.stream.system import system_of
+from ethosc.stream.timing import time_operations
 from ethosc.target import Target
 
 PRODUCT, PATCHED_PRODUCT = "MatMul", "MatMul with run-time weights"
 """The operators of a profile's steps."""
+
+_BARRIER = ((DMA_WAIT, 0), (KERNEL_WAIT, 0))
 
 
 class RuntimeWeightsVela(Vela):
@@ -34,7 +37,6 @@ class RuntimeWeightsVela(Vela):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._generator = Generator(target.name)
-        self._estimator = Estimator(self, self._generator)
 
     def compile(
         self,
@@ -49,59 +51,60 @@ class RuntimeWeightsVela(Vela):
         return self._patched(compiled) if has_product else compiled
 
     def _patched(self, compiled: Compiled) -> Compiled:
-        payload, before = compiled.payload, compiled.profile.steps
-        operations, constants = decode(payload.commands)[1], Constants(payload.weights, {})
-        offsets = [operation.offset for operation in operations]
-        ends = sorted(offset for step in before for offset in step.commands)
-        steps, patches = list(before), []
-        for index, step in enumerate(before):
-            for end in step.commands if step.operator == PRODUCT else ():
-                previous = max((x for x in ends if x < end), default=-1)
-                start, stop = (bisect.bisect_right(offsets, x) for x in (previous, end))
-                steps[index], patch = self._replace(step, operations, start, stop, constants)
-                patches += [patch] if patch else []
-        if not patches:
+        payload, steps = compiled.payload, list(compiled.profile.steps)
+        operations, decoded = read(payload.commands), decode(payload.commands)[1]
+        places = {x.offset: index for index, x in enumerate(operations) if not x.is_transfer}
+        constants, changes = Constants(payload.weights, {}), {}
+        for index, step in enumerate(steps):
+            if step.operator != PRODUCT:
+                continue
+            kernels = [places[offset] for offset in step.commands if offset in places]
+            start, stop = kernels[0], kernels[-1] + 1
+            plain, reloads = operations[start:stop], self._reloads(decoded, stop)
+            if faster := self._faster(plain, decoded[start:stop], reloads, constants):
+                changes[start, stop] = faster
+                steps[index] = replace(step, operator=PATCHED_PRODUCT)
+            elif reloads and not self.target.limits.table_memory:
+                changes[start, stop] = plain + self._operations(reloads, plain[-1].offset)
+        if not changes:
             return compiled
-        commands, moved = splice(payload.commands, patches)
-        changes = list(zip(steps, before, strict=True))
-        return replace(
-            compiled,
-            payload=replace(payload, commands=commands, weights=constants.data),
-            cycles=compiled.cycles + sum(new.cycles - old.cycles for new, old in changes),
-            corrected_cycles=compiled.corrected_cycles
-            + sum(new.corrected_cycles - old.corrected_cycles for new, old in changes),
-            profile=Profile(
-                tuple(replace(x, commands=tuple(moved[at] for at in x.commands)) for x in steps)
-            ),
-        )
+        for (start, stop), new in sorted(changes.items(), reverse=True):
+            after = [replace(x, waits=_BARRIER) for x in operations[stop : stop + 1]]
+            operations[start : stop + 1] = new + after
+        change = rewritten(replace(payload, weights=constants.data), operations)
+        return replace(compiled, profile=Profile(tuple(steps))).with_stream(change, self.target)
 
-    def _replace(
-        self, step: Step, operations: list[Operation], start: int, stop: int, constants: Constants
-    ) -> tuple[Step, Patch | None]:
-        """The step is `operations[start:stop]`. It stays as it is, unless that is slower."""
-        # Transfers for the next operation come first, and no longer run beside this one.
-        waiting = 0.0
-        while isinstance(work := operations[start].work, Transfer):
-            waiting += self._estimator.traffic(work.source.region, work.source.length)
-            start += 1
-        end, reloads = operations[stop - 1].offset, self._reloads(operations, stop)
-        product = read_product(operations[start:stop]) if len(step.commands) == 1 else None
-        if product and (rounds := plan_rounds(product, self.target)):
-            more = Constants(constants.data, dict(constants.places))
-            writer = ProductWriter(product, self.target, self._generator, more)
-            stages = [*writer.stages(rounds), *reloads]
-            commands = staged_commands(stages, self._generator)
-            cycles, corrected = (x + round(waiting) for x in self._estimator.cycles(stages))
-            fetching = waiting + self._estimator.traffic(CONSTANTS, size_of(commands))
-            if (corrected := max(corrected, round(fetching))) < step.corrected_cycles:
-                constants.data, constants.places = more.data, more.places
-                step = replace(
-                    step, operator=PATCHED_PRODUCT, cycles=cycles, corrected_cycles=corrected
-                )
-                return step, Patch(operations[start - 1].offset if start else -1, end, commands)
-        if reloads and not self.target.limits.table_memory:
-            return step, Patch(end, end, staged_commands(reloads, self._generator))
-        return step, None
+    def _faster(
+        self,
+        plain: Sequence[StreamOperation],
+        decoded: Sequence[Operation],
+        reloads: Sequence[Stage],
+        constants: Constants,
+    ) -> list[StreamOperation] | None:
+        """Other operations for a product, if there are faster ones. It adds their constants."""
+        product = read_product(decoded)
+        if not product or not (rounds := plan_rounds(product, self.target)):
+            return None
+        more = Constants(constants.data, dict(constants.places))
+        writer = ProductWriter(product, self.target, self._generator, more)
+        new = self._operations([*writer.stages(rounds), *reloads], plain[-1].offset)
+        before, after = (
+            time_operations(lay_out(x)[1], system_of(self.target)) for x in (plain, new)
+        )
+        if after.cycles >= before.cycles or after.corrected_cycles >= before.corrected_cycles:
+            return None
+        constants.data, constants.places = more.data, more.places
+        return new
+
+    def _operations(self, stages: Sequence[Stage], origin: int) -> list[StreamOperation]:
+        """The NPU is idle before each stage. The generator's own waits know neither of the
+        commands around these, nor that an earlier operation may write a later one's weights."""
+        words = self._generator.commands([operation for stage in stages for operation in stage])
+        starts = (index == 0 for stage in stages for index in range(len(stage)))
+        return [
+            replace(operation, waits=_BARRIER if next(starts) else (), offset=origin)
+            for operation in read_commands(split_commands(words), self.target.family)
+        ]
 
     def _reloads(self, operations: Sequence[Operation], stop: int) -> list[Stage]:
         """Transfers that restore the tables which Vela takes to be there after a product.

@@ -49,10 +49,6 @@ class Generator:
         described = list(map(self._described, operations))
         return list(registers.generate_command_stream(described, self._arch, False, limits))
 
-    def block_count(self, operation: WeightedSum) -> int:
-        """Each block of pixels reads all the weights."""
-        return -(-operation.target.shape[1] // int(self._described(operation).block_config.width))
-
     def constant_weights(self, gains: np.ndarray) -> bytes:
         """For one core, of a convolution with one input of 8 bits and up to 8 outputs."""
         volume, order = gains.reshape(-1, 1, 1, 1), api.NpuBlockTraversal.DEPTH_FIRST

@@ -1,4 +1,4 @@
-"""Chooses among forms and Vela's options, by the corrected cost on the user's target."""
+"""Chooses among forms and Vela's options, by the timing model of the user's target."""
 
 from ethosc.tune.goal import Goal
 from ethosc.tune.search import Trial, Tuner

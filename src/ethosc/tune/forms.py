@@ -38,8 +38,8 @@ def cost_key(node: Node) -> CostKey:
 class FormRanking:
     def __init__(self, vela: Vela, max_trials: int) -> None:
         self.vela, self.trials_left = vela, max_trials
-        self.costs: dict[CostKey, dict[str, tuple[int, int]]] = {}
-        """For each key, the corrected cycles and SRAM of the forms that compile."""
+        self.costs: dict[CostKey, dict[str, tuple[float, int]]] = {}
+        """For each key, the cycles and SRAM of the forms that compile."""
 
     def choose(self, node: Node, names: list[str]) -> str:
         key = cost_key(node)
@@ -50,7 +50,7 @@ class FormRanking:
         costs = {name: cost for name, cost in self.costs[key].items() if name in names}
         return Goal().best(list(costs), costs.__getitem__) if costs else names[0]
 
-    def _measure(self, node: Node, names: list[str]) -> dict[str, tuple[int, int]]:
+    def _measure(self, node: Node, names: list[str]) -> dict[str, tuple[float, int]]:
         fresh = {x: ir.Input(x.shape, x.dtype)() for x in node.inputs if not x.match(ir.Const)}
         alone = replace(node, inputs=tuple(fresh.get(x, x) for x in node.inputs))
         graph, costs = ir.Graph(tuple(fresh.values()), (alone,)), {}
@@ -66,5 +66,5 @@ class FormRanking:
                 compiled = self.vela.compile(legal.graph)
             except (NoForm, VelaError):
                 continue
-            costs[name] = compiled.corrected_cycles, compiled.sram
+            costs[name] = compiled.mean_cycles, compiled.sram
         return costs

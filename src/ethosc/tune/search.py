@@ -109,9 +109,7 @@ class Tuner:
 
     @staticmethod
     def _best(trials: list[Trial], goal: Goal) -> Trial:
-        return goal.best(
-            trials, lambda trial: (trial.compiled.corrected_cycles, trial.compiled.sram)
-        )
+        return goal.best(trials, lambda trial: (trial.compiled.mean_cycles, trial.compiled.sram))
 
     def _compile(
         self, graph: ir.Graph, choose: Choose, schedule: Schedule, profile: bool = False
@@ -152,7 +150,7 @@ class Tuner:
         def cost(each: ir.Graph) -> tuple[float, int]:
             compiled = self._compile(each, self.ranking.choose, schedule).compiled
             weight = 1 if goal.smallest else compiled.sram**SRAM_WEIGHT
-            return compiled.corrected_cycles * weight, compiled.sram
+            return compiled.mean_cycles * weight, compiled.sram
 
         by_steps: list[Variant] = [functools.partial(in_blocks, steps=1)] * goal.smallest
         for variant in (*by_steps, *variants(self.vela.target.limits)):
@@ -174,7 +172,7 @@ class Tuner:
         if any(use.name != use.first for use in start.uses):
             with contextlib.suppress(NoForm, VelaError):
                 trials.append(self._compile(graph, first_form, schedule))
-        for change in form_changes(start, leader.compiled.corrected_cycles, goal)[:count]:
+        for change in form_changes(start, leader.compiled.mean_cycles, goal)[:count]:
             with contextlib.suppress(NoForm, VelaError):
                 choice = FormChoice(self.ranking, kept | change)
                 trials.append(self._compile(graph, choice, schedule))

@@ -29,7 +29,7 @@ def convolved(function=lambda x: x, **options):
         (torch.relu, {"board": "renesas-ra8p1"}, None),
         (torch.relu, {"board": "nxp-imx93"}, None),
         (torch.relu, {"board": OPENMV}, "pass --input-layout nhwc --pixels."),
-        (torch.relu, {"board": GROVE, "input_layout": "nhwc"}, "image, pass --pixels."),
+        (torch.relu, {"board": GROVE, "input_layout": "nhwc"}, "image, pass --pixels int8."),
         (lambda x: x.argmax(1), {"board": OPENMV, **CAMERA}, "takes no int32, and output0"),
         (torch.relu, {"board": GROVE, "io": "int16", **CAMERA}, "takes no int16, and output0"),
         (lambda x: x.sort().values, {"board": GROVE, **CAMERA}, "runs only a .tflite"),

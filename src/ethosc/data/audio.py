@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import soxr
 import torch
 
 from ethosc.data import frames
@@ -23,10 +24,11 @@ class Sound:
     path: Path
     rate: int
     channels: int
-    length: int
 
-    def frames(self, spec: TensorSpec, batched: bool, notes: list[str]) -> Iterator[np.ndarray]:
-        """Stacks of consecutive frames. Only a block of the file is in memory at a time."""
+    def frames(
+        self, spec: TensorSpec, batched: bool, rate: int, notes: list[str]
+    ) -> Iterator[np.ndarray]:
+        """Stacks of consecutive frames at `rate`. The file is read a block at a time."""
         if not spec.is_float and spec.dtype != torch.int16:
             raise InputError(
                 f"{self.path} is sound, which is read as floats from -1 to 1 or as int16, but "
@@ -41,28 +43,39 @@ class Sound:
                 "features such as MFCCs, give those as arrays, or compute them inside the model."
             )
         length = layout.length
-        note(notes, f"Sound was read at its own {self.rate:,} Hz, in frames of {length:,} samples.")
+        how = "read at its own" if rate == self.rate else f"resampled from {self.rate:,} Hz to"
+        note(notes, f"Sound was {how} {rate:,} Hz, in frames of {length:,} samples.")
         if layout.channels != self.channels:
             note(notes, "Sound in several channels was mixed down to one.")
-        if self.length < length:
-            note(notes, "Sounds shorter than a frame were padded with silence.")
-        elif self.length % length:
-            note(notes, "The end of a sound was left out where it did not fill a frame.")
-        for block in self._blocks(length):
-            if layout.channels != self.channels:
-                block = block.mean(1, keepdims=True)
-            if not spec.is_float:
-                block = np.rint(block * 32768).clip(-32768, 32767)
-            yield layout.cut(block)
 
-    def _blocks(self, length: int) -> Iterator[np.ndarray]:
+        def cut(signal: np.ndarray) -> np.ndarray:
+            levels = signal if spec.is_float else np.rint(signal * 32768).clip(-32768, 32767)
+            return layout.cut(levels)
+
+        waiting, total = np.empty((0, layout.channels), np.float32), 0
+        for block in self._blocks(rate):
+            mixed = block if layout.channels == self.channels else block.mean(1, keepdims=True)
+            waiting, total = np.concatenate([waiting, mixed]), total + len(block)
+            if whole := len(waiting) // length * length:
+                yield cut(waiting[:whole])
+                waiting = waiting[whole:]
+        if total < length:
+            note(notes, "Sounds shorter than a frame were padded with silence.")
+            yield cut(np.pad(waiting, [(0, length - total), (0, 0)]))
+        elif len(waiting):
+            note(notes, "The end of a sound was left out where it did not fill a frame.")
+
+    def _blocks(self, rate: int) -> Iterator[np.ndarray]:
         try:
             with self.path.open("rb") as file, soundfile.SoundFile(file) as sound:
-                if self.length < length:
-                    yield sound.read(length, "float32", always_2d=True, fill_value=0)
+                size = max(_BLOCK * self.rate // max(rate, self.rate), 1)
+                blocks = sound.blocks(size, dtype="float32", always_2d=True)
+                if rate == self.rate:
+                    yield from blocks
                     return
-                size, whole = max(_BLOCK // length, 1) * length, self.length // length * length
-                yield from sound.blocks(size, frames=whole, dtype="float32", always_2d=True)
+                stream = soxr.ResampleStream(self.rate, rate, self.channels)
+                yield from map(stream.resample_chunk, blocks)
+                yield stream.resample_chunk(np.empty((0, self.channels), np.float32), last=True)
         except (soundfile.LibsndfileError, OSError) as error:
             raise _damaged(self.path, error) from error
 
@@ -73,7 +86,7 @@ def read(path: Path) -> Sound:
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
             if not sound.frames:
                 raise InputError(f"{path} holds no sound")
-            return Sound(path, sound.samplerate, sound.channels, sound.frames)
+            return Sound(path, sound.samplerate, sound.channels)
     except (soundfile.LibsndfileError, OSError) as error:
         raise _damaged(path, error) from error
 

@@ -13,10 +13,13 @@ import torch
 from PIL import Image
 
 from ethosc import torch_private
+from ethosc.data.audio import Sound
+from ethosc.data.text_tables import TextTable
 from ethosc.errors import InputError
 from ethosc.messages import note, summary
 
 LABEL_KEYS = ("labels", "label", "y")
+_LABEL_KEY = re.compile(r"(.+[_ ])?(y|labels?|targets?|class(es)?)([_ ].+)?|y(train|test|val)")
 
 
 class ItemKind(enum.Enum):
@@ -32,10 +35,8 @@ class ItemKind(enum.Enum):
 class DataFile:
     path: Path
     index: int
-    count: int
-    """Of the files that the data has in all."""
-    is_recording: bool
-    """It is a sound or a table, which is cut into samples once the inputs' shapes are known."""
+    paths: Sequence[Path]
+    """All files of the data, in the order in which they are read."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Item:
     where: str
     kind: ItemKind
     file: DataFile | None = None
+
+    @property
+    def is_recording(self) -> bool:
+        """It is a sound or a table, which is cut into samples once the inputs' shapes are known."""
+        return isinstance(self.value, Sound | TextTable)
 
 
 def is_array(value: object) -> bool:
@@ -124,8 +130,13 @@ def _by_name(
 ) -> tuple[list[Any], Any]:
     wanted = [name.lower() for name in names]
     parts = dict(_named_parts(value, wanted))
-    label_key = next((key for key in LABEL_KEYS if key in parts and key not in wanted), None)
-    label = parts.pop(label_key) if label_key else None
+    spare = [key for key in parts if key not in wanted]
+    label_keys = [key for key in LABEL_KEYS if key in spare]
+    if not label_keys and len(parts) > len(names):
+        label_keys = [key for key in spare if _LABEL_KEY.fullmatch(key)]
+        # Several, such as y_train and y_test, do not say which goes with the inputs.
+        label_keys = label_keys if len(label_keys) == 1 else []
+    label = parts.pop(label_keys[0]) if label_keys else None
     if all(name in parts for name in wanted):
         if unused := [key for key in parts if key not in wanted]:
             note(notes, f"The data's {', '.join(unused)} is not an input, and was not used.")
@@ -138,7 +149,7 @@ def _by_name(
     if len(keys) != len(names) or set(keys) & set(wanted):
         raise InputError(
             f"{where} has {', '.join(keys[:10]) or 'no arrays'}, but the model's inputs are "
-            f"{', '.join(names)}. Name the arrays after the inputs."
+            f"{', '.join(names)}. Name the arrays after the inputs, or keep just one set of them."
         )
     if len(names) > 1 and not positional:
         pairs = ", ".join(f"{key} as {name}" for key, name in zip(keys, names, strict=True))

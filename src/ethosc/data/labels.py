@@ -1,6 +1,11 @@
 """Labels that come apart from the data: one for each sample, or one for each file."""
 
+import itertools
+import operator
 import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -13,25 +18,59 @@ from ethosc.data.sources import SUFFIXES
 from ethosc.errors import InputError
 from ethosc.formats import arrays
 
-_Name = tuple[str, ...]
 _CLASSES = "Labels are class numbers: the position of each class among the model's scores, from 0."
+_FILE_HEADING = re.compile(r".*(file|fname|path).*")
+_KEY_HEADING = re.compile(r"(.*[ _])?(id|key|image|img|clip)|name")
+
+
+@dataclass(frozen=True)
+class _Key:
+    """A column of the labels' table that may name the files."""
+
+    column: text_tables.TextColumn
+    cells: list[str]
+
+    def rows_for(self, paths: Sequence[Path]) -> list[list[int]]:
+        """For each file, the rows that name it. Where several do, the longest match wins."""
+        by_stem = defaultdict(list)
+        for row, cell in enumerate(self.cells):
+            parts = _parts(cell)
+            by_stem[parts[0]].append((row, parts))
+        found = []
+        for parts in (_parts(str(path.absolute())) for path in paths):
+            shared = {row: _shared_length(parts, x) for row, x in by_stem[parts[0]]}
+            found.append([row for row, count in shared.items() if count == max(shared.values())])
+        return found
+
+    def must_match(self, paths: Sequence[Path], matched: bool) -> bool:
+        """Whether the labels may not be taken in order, if this does not name all files."""
+        headings, count = self.column.headings, len(self.cells)
+        if any(map(_FILE_HEADING.fullmatch, headings)) or self.cells[0].lower().endswith(SUFFIXES):
+            return True
+        if any(self.cells == list(map(str, range(first, first + count))) for first in (0, 1)):
+            return False
+        is_key = any(map(_KEY_HEADING.fullmatch, headings))
+        if len(paths) == 1 or not (is_key or len(set(self.cells)) == count):
+            return False
+        return (is_key and count >= len(paths)) or (matched and not self.column.is_numeric)
 
 
 @dataclass
 class Labels:
     values: np.ndarray
-    by_name: dict[_Name, int] = field(default_factory=dict)
-    """Where a table names files, the position of each one's label."""
-    _by_file: bool = False
+    keys: Sequence[_Key] = ()
+    _rows: list[int] | None = field(default=None, init=False)
+    """The position of each file's label, if the labels are for whole files."""
+    _is_matched: bool = field(default=False, init=False)
 
     def take(self, item: Item, start: int, count: int) -> np.ndarray:
         """For the `count` samples of `item`, which come after `start` others."""
-        if self.by_name and item.file:
-            self._by_file = True
-            return self.values[[self._position(item.file.path)] * count]
-        if item.file and item.file.is_recording and item.file.count == len(self.values):
-            self._by_file = True
-            return self.values[[item.file.index] * count]
+        if (file := item.file) and not self._is_matched:
+            self._rows, self._is_matched = self._rows_by_name(file.paths), True
+            if self._rows is None and item.is_recording and len(file.paths) == len(self.values):
+                self._rows = list(range(len(self.values)))
+        if file and self._rows is not None:
+            return self.values[[self._rows[file.index]] * count]
         if start + count > len(self.values):
             raise InputError(
                 f"the labels run out at {item.where}: there are only {len(self.values)}"
@@ -39,16 +78,32 @@ class Labels:
         return self.values[start : start + count]
 
     def require_used(self, total: int) -> None:
-        if not self._by_file and len(self.values) > total:
+        if self._rows is None and len(self.values) > total:
             raise InputError(f"there are {len(self.values)} labels for {total} samples")
 
-    def _position(self, path: Path) -> int:
-        """A table may name a file with any of its folders, and without its suffix."""
-        for parts in map(_name, (path.absolute(), path.absolute().with_suffix(""))):
-            for start in range(len(parts)):
-                if parts[start:] in self.by_name:
-                    return self.by_name[parts[start:]]
-        raise InputError(f"the labels name their files, and {path} is not among them")
+    def _rows_by_name(self, paths: Sequence[Path]) -> list[int] | None:
+        matches = [(key, key.rows_for(paths)) for key in self.keys]
+        matches.sort(
+            key=lambda pair: (pair[0].column.is_numeric, not _is_named_key(pair[0].column))
+        )
+        for key, rows in matches:
+            found = [each[0] for each in rows if len(each) == 1]
+            # Row numbers may match numbered files by chance, so they must match one for one.
+            is_named = not key.column.is_numeric or (_is_named_key(key.column) and len(paths) > 1)
+            is_complete = is_named or len(key.cells) == len(paths)
+            if len(set(found)) == len(paths) and is_complete:
+                return found
+        for key, rows in matches:
+            if key.must_match(paths, any(rows)):
+                counts = [(len(x) == 1, len(x), path) for x, path in zip(rows, paths, strict=True)]
+                _, count, path = min(counts)
+                problem = {0: "is not among them", 1: "shares its row with another file"}
+                raise InputError(
+                    f"the labels name their files in {key.column.name}, and {path} "
+                    f"{problem.get(count, f'is named {count} times')}. If the labels are in the "
+                    "order of the files, remove that column."
+                )
+        return None
 
 
 def open_labels(labels: Any, notes: list[str]) -> Labels | None:
@@ -64,33 +119,39 @@ def open_labels(labels: Any, notes: list[str]) -> Labels | None:
     except text_tables.NoNumbers as error:
         raise InputError(f"{error}. {_CLASSES}") from None
     tables.note_skipped(table, notes)
-    columns = [x for x in table.columns if tables.is_label(x)] or tables.readings(table)
-    columns = [x for x in columns if x.is_numeric] or columns
-    if all(map(tables.is_position, columns)):
-        raise InputError(f"{path} has no column of labels, only {columns[0].name}. {_CLASSES}")
+    columns = [x for x in table.columns if tables.is_label(x)]
+    columns = columns or [x for x in table.columns if x.is_numeric and not _is_key(x)]
+    if not (columns := [x for x in columns if x.is_numeric] or columns):
+        names = ", ".join(x.name for x in table.columns[:8])
+        raise InputError(f"{path} has no column of labels, only {names}. {_CLASSES}")
     if not columns[0].is_numeric:
-        raise InputError(
-            f"{path}, line {table.lines[0]}, has the label {columns[0].cells[0][:40]!r}. {_CLASSES}"
-        )
-    if len(columns) > 1 and len(table.lines) > 1:
+        line, label = next(table.rows()).line, columns[0].first_cells[0][:40]
+        raise InputError(f"{path}, line {line}, has the label {label!r}. {_CLASSES}")
+    if len(columns) > 1 and table.count > 1:
         names = ", ".join(x.name for x in columns[:8])
         raise InputError(f"any of {names} in {path} could be the labels. Head just one label.")
-    return Labels(tables.numbers_of(table, columns).ravel(), _files(table))
+    others = [x for x in table.columns if not x.is_numeric or (_is_key(x) and x not in columns)]
+    keys = [_Key(x, [row.at(x.index) for row in table.rows()]) for x in others]
+    return Labels(table.numbers(columns).ravel(), keys)
 
 
-def _files(table: text_tables.TextTable) -> dict[_Name, int]:
-    def names_files(column: text_tables.TextColumn) -> bool:
-        headed = any(x.startswith(("file", "fname", "path")) for x in column.headings)
-        return headed or column.cells[0].lower().endswith(SUFFIXES)
-
-    found: dict[_Name, int] = {}
-    column = next(filter(names_files, table.columns), None)
-    for position, cell in enumerate(column.cells if column else ()):
-        if found.setdefault(_name(cell), position) != position:
-            raise InputError(f"{table.where}, line {table.lines[position]}, names {cell} again")
-    return found
+def _is_named_key(column: text_tables.TextColumn) -> bool:
+    return any(_KEY_HEADING.fullmatch(x) or _FILE_HEADING.fullmatch(x) for x in column.headings)
 
 
-def _name(path: str | Path) -> _Name:
-    """Either slash parts a name."""
-    return PureWindowsPath(path).parts
+def _is_key(column: text_tables.TextColumn) -> bool:
+    return _is_named_key(column) or tables.is_position(column)
+
+
+def _shared_length(first: Sequence[str], second: Sequence[str]) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
+
+
+def _parts(name: str) -> list[str]:
+    """A path's stem and then its folders, innermost first, as they are compared.
+
+    Either slash separates them. Letter case does not count, and nor do a number's leading zeros.
+    """
+    *folders, stem = PureWindowsPath(name.casefold()).parts or ("",)
+    stem = stem.rpartition(".")[0] if stem.endswith(SUFFIXES) else stem
+    return [re.sub(r"^0+(?=\d+$)", "", stem), *reversed(folders)]

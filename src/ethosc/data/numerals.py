@@ -1,7 +1,11 @@
 """Numbers as they are typed: with a decimal point or comma, and perhaps with digits in groups."""
 
+import contextlib
+import functools
+import itertools
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -33,22 +37,45 @@ def is_number(cell: str) -> bool:
     )
 
 
+def value_of(cell: str) -> float | None:
+    """Its likeliest value, which is enough to judge a table's layout by."""
+    return next(iter(_readings(cell).values()), None)
+
+
 def to_array(
-    columns: Sequence[tuple[str, Sequence[str]]], lines: Sequence[int], where: str, separator: str
+    rows: Callable[[], Iterable[tuple[int, Sequence[str]]]],
+    names: Sequence[str],
+    count: int,
+    where: str,
+    separator: str,
 ) -> np.ndarray:
-    """Rows by columns, from each column's name and cells.
+    """`count` rows by the columns `names`. Each call of `rows` gives every row's line and cells.
 
     A value such as 1,234 is read as the table's other values say, and is refused if they do not.
     """
-    readings = {cell: _readings(cell) for _, cells in columns for cell in set(cells)}
-    marks = {mark for each in readings.values() if len(each) == 1 for mark in each}
-    values = {cell: _chosen(cell, each, marks, separator) for cell, each in readings.items()}
-    array = np.array([[values[cell] for cell in cells] for _, cells in columns]).T
-    if not (valid := np.isfinite(array)).all():
-        row, column = np.argwhere(~valid)[0]
-        name, cell = columns[column][0], columns[column][1][row]
-        raise InputError(f"{where}, line {lines[row]}, {name}: {_problem(cell, readings[cell])}")
-    return array
+
+    def cells() -> Iterator[str]:
+        return itertools.chain.from_iterable(row for _, row in rows())
+
+    size = count * len(names)
+    if separator != ";":
+        # Nearly every table holds plain numbers, and Python reads those many times faster.
+        with contextlib.suppress(ValueError):
+            if np.isfinite(array := np.fromiter(map(float, cells()), float, size)).all():
+                return array.reshape(count, -1)
+            del array
+    readings = functools.lru_cache(1 << 14)(_readings)
+    marks = {mark for each in map(readings, cells()) if len(each) == 1 for mark in each}
+
+    def values() -> Iterator[float]:
+        for line, row in rows():
+            for name, cell in zip(names, row, strict=True):
+                if not math.isfinite(value := _chosen(cell, readings(cell), marks, separator)):
+                    problem = _problem(cell, readings(cell))
+                    raise InputError(f"{where}, line {line}, {name}: {problem}")
+                yield value
+
+    return np.fromiter(values(), float, size).reshape(count, -1)
 
 
 def _readings(cell: str) -> dict[str, float]:

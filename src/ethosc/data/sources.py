@@ -25,21 +25,32 @@ from ethosc.formats import arrays
 from ethosc.messages import note
 
 _Readers = dict[str, Callable[[Path], Any]]
-_SAMPLES: _Readers = {
-    ".npy": arrays.read_npy,
+
+
+def _read_npy(path: Path) -> Any:
+    """A file may hold several arrays, if numpy.save was called on it in a loop."""
+    found = arrays.read_all_npy(path)
+    return found if len(found) > 1 else found[0]
+
+
+_ARRAYS: _Readers = {
+    ".npy": _read_npy,
     ".npz": arrays.read_npz,
     ".pt": torch_files.read_pt,
     ".pth": torch_files.read_pt,
-    **dict.fromkeys(images.SUFFIXES, images.read),
 }
 _RECORDINGS: _Readers = {
     **dict.fromkeys(audio.SUFFIXES, audio.read),
     **dict.fromkeys((*tables.SUFFIXES, ".txt"), text_tables.read),
 }
-_READERS = _SAMPLES | _RECORDINGS
+_READERS = _ARRAYS | dict.fromkeys(images.SUFFIXES, images.read) | _RECORDINGS
 SUFFIXES = tuple(_READERS)
-# A folder's data is the first of these kinds that it has. Its tables often only describe the rest.
-_KINDS = (tuple(_SAMPLES), audio.SUFFIXES, tables.SUFFIXES)
+_KINDS = {
+    "arrays": tuple(_ARRAYS),
+    "images": images.SUFFIXES,
+    "sounds": audio.SUFFIXES,
+    "tables": tables.SUFFIXES,
+}
 _FORMS = "a .npy, .npz, .pt, .wav or .csv file, an image, or a folder of those"
 
 
@@ -81,9 +92,9 @@ def _files_at(path: Path, notes: list[str]) -> list[Path]:
 
 def _from_files(paths: list[Path], input_count: int, kind: ItemKind) -> Iterator[Item]:
     for index, path in enumerate(paths):
-        file = DataFile(path, index, len(paths), path.suffix.lower() in _RECORDINGS)
+        file = DataFile(path, index, paths)
         value = _READERS[path.suffix.lower()](path)
-        if file.is_recording:
+        if path.suffix.lower() in _RECORDINGS:
             yield Item(value, str(path), kind, file)
         else:
             yield from (
@@ -134,15 +145,28 @@ def _files_in(folder: Path, notes: list[str]) -> list[Path]:
     paths = sorted(_walk(folder), key=_natural_order)
     labels = {f"{key}{suffix}" for key in LABEL_KEYS for suffix in (".npy", *tables.SUFFIXES)}
     data = [path for path in paths if path.name.lower() not in labels]
-    kinds = ([path for path in data if path.suffix.lower() in kind] for kind in _KINDS)
-    if not (files := next(filter(None, kinds), None)):
-        raise InputError(f"{folder} holds no .npy, .npz, .pt, .wav, .csv or image file")
+    files = _commonest_kind(folder, data)
     chosen = set(files)
     strays = [path.name for path in paths if path not in chosen]
     if strays:
         more = f" and {len(strays) - 3} more" if len(strays) > 3 else ""
         note(notes, f"Skipped in {folder}, as not samples: {', '.join(strays[:3])}{more}.")
     return files
+
+
+def _commonest_kind(folder: Path, paths: list[Path]) -> list[Path]:
+    kinds = {kind: [x for x in paths if x.suffix.lower() in ends] for kind, ends in _KINDS.items()}
+    # Tables often only describe the rest, with one for each file and an index. So they count less.
+    votes = {kind: len(files) / (2.5 if kind == "tables" else 1) for kind, files in kinds.items()}
+    first, second = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
+    if not votes[first]:
+        raise InputError(f"{folder} holds no .npy, .npz, .pt, .wav, .csv or image file")
+    if votes[first] == votes[second] and second != "tables":
+        raise InputError(
+            f"{folder} holds as many {first} as {second}, such as {kinds[first][0].name} and "
+            f"{kinds[second][0].name}. Give a folder, or a list of files, with just the samples."
+        )
+    return kinds[first]
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from torch import Tensor
@@ -20,7 +21,9 @@ class Spool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        # Closing writes again what a full disk refused, and would hide the error of `append`.
+        with contextlib.suppress(OSError):
+            self._file.close()
 
     def append(self, sample: Sequence[Tensor]) -> None:
         try:
@@ -37,3 +40,6 @@ class Spool:
     def __getitem__(self, index: int) -> list[Tensor]:
         self._file.seek(self._offsets[index])
         return pickle.load(self._file)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        return map(self.__getitem__, range(len(self._offsets) - 1))

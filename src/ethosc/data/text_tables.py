@@ -1,13 +1,21 @@
-"""Finding the columns of a table in text, as people and spreadsheets save it."""
+"""Finding the columns of a table in text, as people and spreadsheets save it.
+
+Only the text is kept. Rows are parsed again whenever they are needed, since a string for each cell
+would take many times the size of the file.
+"""
 
 import csv
 import io
+import itertools
+import math
 import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from ethosc.data import numerals
 from ethosc.errors import InputError
@@ -15,9 +23,12 @@ from ethosc.formats.checks import GIB, check_file, parsing
 from ethosc.text import decoded
 
 MAX_BYTES = GIB // 8
-# The layout is judged on so many rows.
-_SAMPLE = 200
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean)\b", re.IGNORECASE)
+# The layout is judged on this many rows at each end, or on fewer if they hold this many cells.
+_SAMPLE_ROWS, _SAMPLE_CELLS = 200, 100_000
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean)([: ].*)?", re.IGNORECASE)
+# A row as print() writes a list, a tuple or an array.
+_BRACKETED = re.compile(r"\s*(?:array|tensor)?[\[(][\[(\s]*([^\[\]()]*?)[\s,]*[\])][\])\s,]*")
+_DECORATED = re.compile(r"\D*\d+[.,]\d+\D*")
 
 
 class NoNumbers(InputError):
@@ -35,23 +46,34 @@ class TextRow(NamedTuple):
 
 @dataclass(frozen=True)
 class TextColumn:
+    index: int
     name: str
     """Its heading, or else its number."""
     headings: tuple[str, ...]
     """What stands above it, in lower case, such as a name and then a unit."""
-    cells: list[str]
+    first_cells: list[str]
     is_numeric: bool
 
 
 @dataclass(frozen=True)
 class TextTable:
     where: str
+    separator: str
+    rows: Callable[[], Iterator[TextRow]]
+    """Goes through the rows of data from the start."""
+    count: int
     columns: list[TextColumn]
-    lines: list[int]
-    """Of each row, in the file."""
     skipped: list[int]
     """The lines that are neither headings nor rows."""
-    separator: str
+
+    def numbers(self, columns: Sequence[TextColumn]) -> np.ndarray:
+        """As rows by columns."""
+
+        def cells() -> Iterator[tuple[int, list[str]]]:
+            return ((row.line, [row.at(x.index) for x in columns]) for row in self.rows())
+
+        names = [column.name for column in columns]
+        return numerals.to_array(cells, names, self.count, self.where, self.separator)
 
 
 def read(path: Path) -> TextTable:
@@ -66,14 +88,15 @@ def read(path: Path) -> TextTable:
 
 def parse(text: str, where: str) -> TextTable:
     separator = _separator(text)
-    rows = _rows(text, separator, where)
-    comments = [row for row in rows if row.cells[0].startswith("#")]
-    rows = [row for row in rows if not row.cells[0].startswith("#")]
-    sample = [row for row in rows if any(map(numerals.is_number, row.cells))][:_SAMPLE]
+    content = text.removeprefix("\ufeff").removesuffix("\x1a").encode(errors="replace")
+
+    def uncommented() -> Iterator[TextRow]:
+        return (x for x in _rows(content, separator, where) if not x.cells[0].startswith("#"))
+
+    sample = _first(row for row in uncommented() if any(map(numerals.is_number, row.cells)))
     if not sample:
-        example = (
-            f": line {rows[-1].line} is {separator.join(rows[-1].cells)[:60]!r}" if rows else ""
-        )
+        last = deque(uncommented(), 1)
+        example = f": line {last[0].line} is {separator.join(last[0].cells)[:60]!r}" if last else ""
         raise NoNumbers(f"{where} has no row with numbers{example}")
     lengths = Counter(len(row.cells) for row in sample)
     width = max(lengths, key=lambda length: (lengths[length], length))
@@ -83,44 +106,90 @@ def parse(text: str, where: str) -> TextTable:
         return sum(numerals.is_number(row.at(index)) for index in numeric)
 
     def is_data(row: TextRow) -> bool:
-        return 2 * numbers_in(row) >= len(numeric) and len(row.cells) > numeric[-1]
+        return len(row.cells) > numeric[-1] and 2 * numbers_in(row) >= len(numeric)
 
-    if not numeric or (start := next((i for i, x in enumerate(rows) if is_data(x)), None)) is None:
+    if not numeric or not (data := list(filter(is_data, sample))):
         raise NoNumbers(f"{where} has no column of numbers")
-    start += _numbers_the_columns(rows[start : start + 2])
+    start = data[_heads_with_numbers(data, numeric)].line
+    top = list(itertools.takewhile(lambda x: x.line < start, _rows(content, separator, where)))
+    above = [x for x in top if not x.cells[0].startswith("#")]
     # NumPy writes its header as a comment.
-    remarks = [TextRow(x.line, [x.cells[0].lstrip("# "), *x.cells[1:]]) for x in comments]
-    above = rows[:start] or [x for x in remarks if x.line < rows[0].line]
-    headings = [x for x in above if all(x.at(index) for index in numeric[1:] or numeric)]
+    remarks = [TextRow(x.line, [x.cells[0].lstrip("# "), *x.cells[1:]]) for x in top]
+    if separator == " ":
+        remarks = [TextRow(x.line, list(filter(None, x.cells))) for x in remarks]
+    headings = [x for x in above or remarks if all(map(x.at, numeric[1:] or numeric))]
     width = max([width, *(len(x.cells) for x in headings)])
+    skipped, repeated = [x.line for x in above if x not in headings], [x.cells for x in headings]
 
-    repeated = [x.cells for x in headings]
-    body = [x for x in rows[start:] if x.cells not in repeated or is_data(x)]
-    while len(body) > 1 and _is_footer(body[-1], numbers_in(body[-1]), width):
-        body.pop()
-    if long := next((x for x in body if any(map(numerals.is_number, x.cells[width:]))), None):
-        hint = " If its commas are decimal, quote them or use points." * (separator == ",")
-        raise InputError(
-            f"{where}, line {long.line}, has {len(long.cells)} values, and the table has {width} "
-            f"column{'s' * (width > 1)}.{hint}"
-        )
-    columns = []
-    for index in range(width):
+    def body(end: float = math.inf) -> Iterator[TextRow]:
+        rows = (x for x in uncommented() if start <= x.line < end)
+        return (x for x in rows if x.cells not in repeated or is_data(x))
+
+    count, tail = 0, deque[TextRow](maxlen=len(sample) + 10)
+    for row in body():
+        count += 1
+        tail.append(row)
+    footer: list[int] = []
+    while len(tail) > 1 and _is_footer(tail[-1], numbers_in(tail[-1]), width, data, body):
+        footer.insert(0, tail.pop().line)
+    end = min(footer, default=math.inf)
+    table = TextTable(
+        where, separator, lambda: body(end), count - len(footer), [], skipped + footer
+    )
+    return replace(table, columns=_columns(table, headings, width, set(numeric)))
+
+
+def _first(rows: Iterable[TextRow]) -> list[TextRow]:
+    found, cells = [], 0
+    for row in itertools.islice(rows, _SAMPLE_ROWS):
+        found.append(row)
+        if (cells := cells + len(row.cells)) > _SAMPLE_CELLS and len(found) > 2:
+            break
+    return found
+
+
+def _columns(
+    table: TextTable, headings: Sequence[TextRow], width: int, numeric: set[int]
+) -> list[TextColumn]:
+    """Those that are not empty."""
+    empty = set(range(width))
+    for row in table.rows():
+        if empty:
+            empty = {index for index in empty if not row.at(index)}
+        if any(map(numerals.is_number, row.cells[width:])):
+            hint = " If its commas are decimal, quote them or use points." * (
+                table.separator == ","
+            )
+            raise InputError(
+                f"{table.where}, line {row.line}, has {len(row.cells)} values, and the table has "
+                f"{width} column{'s' * (width > 1)}.{hint}"
+            )
+    columns, first = [], _first(table.rows())
+    for index in (index for index in range(width) if index not in empty):
         names = [name for row in headings if (name := row.at(index))]
-        if any(cells := [row.at(index) for row in body]):
-            title = names[-1 if len(numeric) == 1 else 0] if names else f"column {index + 1}"
-            # A column that alone has no heading counts the rows.
-            lowered = tuple(map(str.lower, names)) or ("index",) * bool(headings)
-            columns.append(TextColumn(title, lowered, cells, index in numeric))
-    used = {row.line for row in (*headings, *body)}
-    skipped = [row.line for row in rows if row.line not in used]
-    return TextTable(where, columns, [row.line for row in body], skipped, separator)
+        title = names[-1 if len(numeric) == 1 else 0] if names else f"column {index + 1}"
+        # A column that alone has no heading counts the rows.
+        lowered = tuple(map(str.lower, names)) or ("index",) * bool(headings)
+        cells = [row.at(index) for row in first]
+        columns.append(TextColumn(index, title, lowered, cells, index in numeric))
+    return columns
+
+
+def hides_numbers(column: TextColumn) -> bool:
+    """Whether a column of text is readings with something around them, such as x=1.5 or 0.2g."""
+    cells = column.first_cells
+    return not column.is_numeric and len(set(cells)) > 1 and all(map(_DECORATED.fullmatch, cells))
+
+
+def _unbracketed(line: str) -> str:
+    match = _BRACKETED.fullmatch(line)
+    return match[1] if match else line
 
 
 def _separator(text: str) -> str:
     """A comma or a space may be part of a value, so either must leave more numbers than none."""
-    lines = [x.strip(" ") for x in text[: 1 << 22].splitlines() if re.match(r"[^#\d]*\d", x)]
-    lines = lines[:_SAMPLE]
+    lines = [x for x in text[: 1 << 19].splitlines() if re.match(r"[^#\d]*\d", x)]
+    lines = [_unbracketed(x).strip(" ") for x in lines[:_SAMPLE_ROWS]]
     for mark in "\t;|":
         if 2 * sum(mark in line for line in lines) > len(lines):
             return mark
@@ -133,23 +202,24 @@ def _separator(text: str) -> str:
     return max(usual, key=share_of_numbers, default=",")
 
 
-def _rows(text: str, separator: str, where: str) -> list[TextRow]:
+def _rows(content: bytes, separator: str, where: str) -> Iterator[TextRow]:
     """Those that are not empty."""
-    source = io.StringIO(text.removeprefix("\ufeff").removesuffix("\x1a"), newline=None)
-    lines = map(str.strip, source) if separator == " " else source
-    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
+    lines = map(_unbracketed, io.TextIOWrapper(io.BytesIO(content), "utf-8"))
+    stripped = map(str.strip, lines) if separator == " " else lines
+    reader, line = csv.reader(stripped, delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
+            cells = list(map(str.strip, cells))
             while cells and not cells[-1]:
                 cells.pop()
-            if any("\n" in cell and separator in cell and len(cell) > 200 for cell in cells):
+            spans_lines = reader.line_num > line + 1
+            if spans_lines and any("\n" in x and separator in x and len(x) > 200 for x in cells):
                 raise csv.Error("a quotation mark is not closed")
+            line = reader.line_num
             if cells:
-                rows.append(TextRow(reader.line_num, cells))
+                yield TextRow(line, cells)
     except csv.Error as error:
-        raise InputError(f"{where}, after line {rows[-1].line if rows else 0}: {error}") from None
-    return rows
+        raise InputError(f"{where}, after line {line}: {error}") from None
 
 
 def _numeric_columns(sample: Sequence[TextRow], width: int) -> list[int]:
@@ -161,18 +231,60 @@ def _numeric_columns(sample: Sequence[TextRow], width: int) -> list[int]:
     ]
 
 
-def _numbers_the_columns(rows: Sequence[TextRow]) -> bool:
-    """pandas heads columns that have no names with 0, 1, 2 and so on."""
-    if len(rows) < 2:
+def _heads_with_numbers(rows: Sequence[TextRow], numeric: Sequence[int]) -> bool:
+    """Whether the first row is headings, such as pandas's 0, 1, 2 or a spectrum's wavelengths.
+
+    Those rise from left to right, which a row of data seldom does unless the other rows do too.
+    """
+
+    def values(row: TextRow) -> list[float]:
+        return [x for x in map(numerals.value_of, map(row.at, numeric)) if x is not None]
+
+    def rises(row: TextRow) -> bool:
+        return all(a < b for a, b in itertools.pairwise(values(row)))
+
+    def is_whole(row: TextRow) -> bool:
+        return not any("." in cell or "," in cell for cell in map(row.at, numeric))
+
+    if len(rows) < 2 or not rises(first := rows[0]):
         return False
-    first, second = (row.cells for row in rows)
-    counted = first[not first[0] :]
-    if counted != [str(index) for index in range(len(counted))]:
-        return False
-    has_fractions = not all(cell.lstrip("-").isdigit() for cell in second)
-    return bool(second[0] and not first[0]) or (len(counted) > 1 and has_fractions)
+    count, others = len(values(first)), rows[1:]
+    is_counted = values(first) == list(range(count))
+    if count < len(numeric):
+        # The corner above the row numbers or the labels is empty, or holds a word.
+        return is_counted or (count > 2 and not all(map(rises, others)))
+    if count > 1 and is_whole(first) and not any(map(is_whole, others)):
+        return is_counted or not all(map(rises, others))
+    # By chance, one row in 720 of six values rises.
+    return (count >= 6 or (is_counted and count >= 4)) and 2 * sum(map(rises, others)) < len(others)
 
 
-def _is_footer(row: TextRow, numbers: int, width: int) -> bool:
-    is_remark = not numbers and (len(row.cells) < width or " " in row.cells[0])
-    return is_remark or any(_TOTAL.match(cell) for cell in row.cells[:1])
+def _is_footer(
+    row: TextRow,
+    numbers: int,
+    width: int,
+    first: Sequence[TextRow],
+    body: Callable[[], Iterator[TextRow]],
+) -> bool:
+    """Whether the last row, which holds so many `numbers`, is a remark or a total."""
+    if not numbers:
+        return len(row.cells) < width or " " in row.cells[0] or bool(_TOTAL.fullmatch(row.cells[0]))
+    if not _TOTAL.fullmatch(row.cells[0]):
+        return False
+    words = [x.cells[0] for x in first if x.line < row.line and x.cells[0][:1].isalpha()]
+    if not words:
+        return True
+    if row.cells[0] in words:
+        return False
+    # In a column of words, "average" may be a class. It is a total only if the figures say so.
+    index = next(i for i, cell in enumerate(row.cells) if numerals.is_number(cell))
+    earlier = (x for x in body() if x.line < row.line and not _TOTAL.fullmatch(x.cells[0]))
+    values = np.fromiter((numerals.value_of(x.at(index)) or 0 for x in earlier), float)
+    stated, cell = numerals.value_of(row.cells[index]) or 0, row.cells[index]
+    if not len(values):
+        return False
+    rounding = 0.51 * 10.0 ** -len(re.sub(r"^[^.,]*[.,]?", "", cell))
+    is_sum = math.isclose(stated, values.sum(), abs_tol=rounding)
+    # A class number is often the rounded mean of the others, so a mean must have a fraction.
+    is_mean = rounding < 0.5 and math.isclose(stated, values.mean(), abs_tol=rounding)
+    return is_mean if row.cells[0].lower().startswith(("average", "mean")) else is_sum

@@ -74,7 +74,7 @@ class Metadata:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     images: tuple[int, ...] = ()
-    """The positions, among the model's inputs, of those that the next two fields are about."""
+    """The positions, among the model's inputs, of those that come from a camera."""
     nhwc: bool = False
     """Images that the model takes as NCHW are given as NHWC."""
     pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None
@@ -82,6 +82,22 @@ class Metadata:
     state: tuple[StateTie, ...] = ()
     nhwc_outputs: tuple[int, ...] = ()
     """The positions of the outputs that the model makes as NCHW, and the file gives as NHWC."""
+    nchw: bool = False
+    nchw_outputs: tuple[int, ...] = ()
+    """Like `nhwc` and `nhwc_outputs`, the other way round."""
+    pixel_type: str = "uint8"
+    """With "int8", each byte of an image is given less 128."""
+    bgr: bool = False
+    """The model wants BGR, and its means are in that order. The file takes RGB."""
+    resize: str | None = None
+    """How a picture is fitted to the input: "letterbox", "stretch" or "crop". None is "crop"."""
+    sample_rate: int | None = None
+    normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """Without `pixels`, the mean and standard deviation that were applied to the data."""
+    end_at: tuple[str, ...] = ()
+    """The tensors of the original that became the outputs, if it was cut."""
+    splits: tuple[tuple[int, int, tuple[int, ...]], ...] = ()
+    """For each output of the original that was split: its position, the axis and the sizes."""
     ranges: tuple[tuple[str, float, float], ...] = ()
     """The name and the two ends of each input, output or state that is meant to saturate."""
 
@@ -116,6 +132,15 @@ class Metadata:
                 _pixels(*fields["pixels"]) if fields["pixels"] else None,
                 tuple(map(_tie, fields.get("state", ()))),
                 tuple(map(int, fields.get("nhwc_outputs", ()))),
+                bool(fields.get("nchw")),
+                tuple(map(int, fields.get("nchw_outputs", ()))),
+                str(fields.get("pixel_type", "uint8")),
+                bool(fields.get("bgr")),
+                str(fields["resize"]) if fields.get("resize") else None,
+                int(fields.get("sample_rate") or 0) or None,
+                _pixels(*fields["normalisation"]) if fields.get("normalisation") else None,
+                tuple(map(str, fields.get("end_at", ()))),
+                tuple((int(i), int(a), tuple(map(int, n))) for i, a, n in fields.get("splits", ())),
                 ranges=tuple((str(x), float(a), float(b)) for x, a, b in fields.get("ranges", ())),
             )
         except (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ethosc.errors import InputError
 from ethosc.graph.qparams import QParams
 from ethosc.ir import DType, Shape
 
-CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 Pixels = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and standard deviation that turn pixels of 0 to 1 into a model's input."""
 
@@ -75,6 +75,33 @@ class State:
 
 
 @dataclass(frozen=True)
+class InputFormat:
+    """How pictures and sounds reach the compiled model."""
+
+    layout: str = "model"
+    """Of the images that the caller gives: "nchw", "nhwc", or the model's own."""
+    pixels: Pixels | None = None
+    """Images arrive as bytes, and the model wants (byte / 255 - mean) / std."""
+    pixel_type: str = "uint8"
+    """With "int8", each byte arrives less 128."""
+    bgr: bool = False
+    """The model wants blue first. The caller gives red first all the same."""
+    resize: str | None = None
+    """How a picture of another size is fitted: "letterbox", "stretch", or by default "crop"."""
+    sample_rate: int | None = None
+    normalisation: Pixels | None = None
+    """Without `pixels`, the mean and standard deviation that the caller applies."""
+
+
+class Split(NamedTuple):
+    """One of the original's outputs, which is returned as parts of these sizes along an axis."""
+
+    output: int
+    axis: int
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Signature:
     """By position, since a model's calls change as it is rewritten."""
 
@@ -83,14 +110,18 @@ class Signature:
     state: tuple[State, ...] = ()
     images: tuple[int, ...] = ()
     """The positions of the inputs that come from a camera."""
-    nhwc: bool = False
-    """The model takes those as NCHW, and they arrive as NHWC."""
-    pixels: Pixels | None = None
-    """They arrive as bytes, and the model wants (byte / 255 - mean) / std."""
+    channel_axes: tuple[int, ...] = ()
+    """Where the model itself has the channels of each of those."""
+    input_format: InputFormat = InputFormat()
     nhwc_outputs: tuple[int, ...] = ()
     """The positions of the outputs that the model makes as NCHW, and that leave as NHWC."""
+    nchw_outputs: tuple[int, ...] = ()
+    """The same, the other way round."""
     is_nhwc: bool = False
-    """The model itself takes its images, and gives its maps, as NHWC."""
+    """Where the graph does not show it, the model is taken to have its channels last."""
+    end_at: tuple[str, ...] = ()
+    """The names at which the original was cut, if it was."""
+    splits: tuple[Split, ...] = ()
 
     @property
     def own_state(self) -> tuple[State, ...]:
@@ -154,56 +185,25 @@ class Signature:
             state.append(tie)
         return replace(self, outputs=tuple(outputs), state=tuple(state))
 
-    def with_camera(self, nhwc: bool, pixels: Pixels | None) -> Signature:
-        """Images are the float inputs of four axes that are not state, and of those, the ones with
-        at most four channels if there are any."""
-        nhwc = nhwc and not self.is_nhwc
-        if not nhwc and not pixels:
-            return self
-        held = {tie.input for tie in self.state}
-        shapes = {
-            index: spec.shape
-            for index, spec in enumerate(self.inputs)
-            if spec.is_float and len(spec.shape) == 4 and index not in held
-        }
-        if not shapes:
-            raise InputError("the model has no float input of four axes to take as an image")
-        coloured = [i for i, shape in shapes.items() if min(shape[1], shape[1 if nhwc else 3]) <= 4]
-        images, inputs = tuple(coloured or shapes), list(self.inputs)
-        for index in images:
-            spec = inputs[index]
-            if spec.quant:
-                raise InputError(
-                    f"input {spec.name} is already quantized, and keeps its type and layout. To "
-                    "read images for it, give mean and std alone"
-                )
-            spec = replace(spec, dtype=torch.uint8) if pixels else spec
-            shape = tuple(spec.shape[axis] for axis in CHANNELS_LAST)
-            inputs[index] = replace(spec, shape=shape, channels_last=False) if nhwc else spec
-        outputs = self.outputs
-        if not any(spec.channels_last for spec in inputs):
-            outputs = tuple(replace(spec, channels_last=False) for spec in outputs)
-        return replace(
-            self, inputs=tuple(inputs), outputs=outputs, images=images, nhwc=nhwc, pixels=pixels
-        )
-
-    def with_nhwc_outputs(self) -> Signature:
-        """Every output of four axes but state, which must stay as its input is."""
-        if self.is_nhwc:
-            return self
-        held, outputs = {tie.output for tie in self.state}, list(self.outputs)
-        moved = [i for i, spec in enumerate(outputs) if len(spec.shape) == 4 and i not in held]
-        if not moved:
-            raise InputError("the model has no output of four axes to give as NHWC")
-        for index in moved:
-            shape = tuple(outputs[index].shape[axis] for axis in CHANNELS_LAST)
-            outputs[index] = replace(outputs[index], shape=shape, channels_last=False)
-        return replace(self, outputs=tuple(outputs), nhwc_outputs=tuple(moved))
+    def unsplit_positions(self, count: int) -> list[int]:
+        """For each output, which of the original's `count` outputs it is, or is a part of."""
+        parts = {split.output: len(split.sizes) for split in self.splits}
+        return [index for index in range(count) for _ in range(parts.get(index, 1))]
 
     def as_given_out(self, outputs: Sequence[Any]) -> list[Any]:
         """From the model's own outputs, which may be tensors or calls."""
-        moved = self.nhwc_outputs
-        return [x.permute(*CHANNELS_LAST) if i in moved else x for i, x in enumerate(outputs)]
+        return self._moved(outputs, CHANNELS_LAST, CHANNELS_FIRST)
+
+    def as_model_gives(self, outputs: Sequence[Any]) -> list[Any]:
+        """The reverse of `as_given_out`."""
+        return self._moved(outputs, CHANNELS_FIRST, CHANNELS_LAST)
+
+    def _moved(self, outputs: Sequence[Any], nhwc: Shape, nchw: Shape) -> list[Any]:
+        orders = dict.fromkeys(self.nhwc_outputs, nhwc) | dict.fromkeys(self.nchw_outputs, nchw)
+        return [
+            x.permute(*orders[index]) if index in orders and x.ndim == 4 else x
+            for index, x in enumerate(outputs)
+        ]
 
     def with_integers(self, dtype: DType | None) -> Signature:
         """With a type, the caller gives and gets every float tensor as levels."""

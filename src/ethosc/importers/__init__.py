@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +23,41 @@ _EXTRAS = {
 """A format's suffix, its importer and its extra share one name. These are what the extra brings."""
 
 
-def import_model(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
+def import_model(
+    model: Any,
+    example_inputs: Any,
+    data: SampleReader,
+    notes: list[str],
+    end_at: Sequence[str] = (),
+) -> Source:
     """An importer may peek at `data` for shapes. What the user should know goes in `notes`."""
     torch_private.start_autograd()
     try:
-        return _read(model, example_inputs, data, notes)
+        return _read(model, example_inputs, data, notes, tuple(end_at))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         raise CompileError("there is not enough memory to read this model") from None
 
 
-def _read(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
+def _read(
+    model: Any, example_inputs: Any, data: SampleReader, notes: list[str], end_at: tuple[str, ...]
+) -> Source:
     if isinstance(model, bytes) and model[4:8] == tflite_schema.IDENTIFIER:
-        return _importer("tflite").read(model, example_inputs, data, notes)
-    if type(model).__name__ == "ModelProto":
-        return _importer("onnx").read(model, example_inputs, data, notes)
-    if isinstance(model, str | os.PathLike) and (name := Path(model).suffix[1:].lower()) in _EXTRAS:
-        return _importer(name).read(Path(model).expanduser(), example_inputs, data, notes)
-    return torch.read(model, example_inputs, data, notes)
+        name = "tflite"
+    elif type(model).__name__ == "ModelProto":
+        name = "onnx"
+    elif isinstance(model, str | os.PathLike) and Path(model).suffix[1:].lower() in _EXTRAS:
+        name, model = Path(model).suffix[1:].lower(), Path(model).expanduser()
+    elif end_at:
+        raise InputError(
+            "end_at is for .onnx and .tflite files, whose tensors have names. For a PyTorch model, "
+            "return those tensors from forward."
+        )
+    else:
+        return torch.read(model, example_inputs, data, notes)
+    source = _importer(name).read(model, example_inputs, data, notes, end_at)
+    return replace(source, signature=replace(source.signature, end_at=end_at))
 
 
 def _importer(name: str) -> Any:

@@ -50,10 +50,11 @@ def warnings(
 
 def notes(target: Target, delegates: Sequence[Delegate]) -> Iterator[str]:
     firmware = target.firmware
-    if firmware and firmware.always_subtracts and any(x.metadata.pixels for x in delegates):
+    unsigned = any(x.metadata.pixels and x.metadata.pixel_type == "uint8" for x in delegates)
+    if firmware and firmware.always_subtracts and unsigned:
         yield (
-            f"{firmware.name} takes 128 from each pixel. This model takes the camera's bytes as "
-            "they are, so remove that loop."
+            f"{firmware.name} takes 128 from each pixel, and this model takes the camera's bytes "
+            "as they are. Pass --pixels int8, or remove that loop."
         )
 
 
@@ -85,7 +86,9 @@ def _image(firmware: Firmware, port: Port) -> Iterator[str]:
     if shape[0] != 1 or shape[3] not in _IMAGE_CHANNELS:
         faults["--input-layout nhwc"] = f"is stored as {list(shape)}"
     if not _takes_bytes(port):
-        faults["--pixels"] = "takes normalized values"
+        faults["--pixels int8" if firmware.always_subtracts else "--pixels"] = (
+            "takes normalized values"
+        )
     if faults:
         yield (
             f"{firmware.name} writes an image as raw NHWC pixels, and {port.name} "

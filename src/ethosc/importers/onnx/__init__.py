@@ -17,7 +17,7 @@ from ethosc.graph.model import INPUT, Call, Model, Scope, leaves
 from ethosc.graph.signature import Signature, TensorSpec
 from ethosc.graph.traits import Trait
 from ethosc.importers import builder
-from ethosc.importers.onnx import edges, files, ops
+from ethosc.importers.onnx import cutting, edges, files, ops
 from ethosc.importers.onnx.capture import DependsOnInputsError, capture
 from ethosc.importers.onnx.inputs import GraphInput, example_of, resolve, value_in
 from ethosc.importers.onnx.reference import Reference
@@ -33,9 +33,14 @@ MAX_SETTING = 16
 
 
 def read(
-    model: Path | onnx.ModelProto, example_inputs: Any, data: SampleReader, notes: list[str]
+    model: Path | onnx.ModelProto,
+    example_inputs: Any,
+    data: SampleReader,
+    notes: list[str],
+    end_at: Sequence[str],
 ) -> Source:
     original = files.load(model) if isinstance(model, Path) else model
+    original = cutting.ending_at(original, end_at) if end_at else original
     prepared = files.normalized(original)
     inputs = resolve(prepared.graph, example_inputs, data, notes)
     fixed = {x.name: x.value for x in inputs if x.is_constant and x.value is not None}
@@ -53,7 +58,9 @@ def read(
     reference = edges.on_real(Reference(original, inputs, fixed), signature)
     if example := example_of(taken):
         example = tuple(edges.converted(DEQUANTIZE, signature.inputs, example))
-    return Source(settle(graph), signature, lambda: reference, "ONNX Runtime", example)
+    return Source(
+        settle(graph), signature, lambda: reference, "ONNX Runtime", example, fills_gaps=True
+    )
 
 
 def to_model(model: onnx.ModelProto, inputs: Sequence[GraphInput], fixed: dict[str, Any]) -> Model:

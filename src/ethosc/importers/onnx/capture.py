@@ -6,7 +6,6 @@ folds each node whose inputs are constant, and only the branches that are taken 
 
 from __future__ import annotations
 
-import graphlib
 import itertools
 import math
 from collections import ChainMap, defaultdict
@@ -21,9 +20,11 @@ from onnx.reference import ReferenceEvaluator
 
 from ethosc.errors import CompileError, InputError
 from ethosc.graph.model import Call, Scope, leaves
+from ethosc.importers import ends
 from ethosc.importers.builder import MAX_ELEMENTS, MAX_NODES
 from ethosc.importers.onnx import values
-from ethosc.importers.onnx.files import nodes_in, subgraphs
+from ethosc.importers.onnx.cutting import in_order, reads, tensors_before
+from ethosc.importers.onnx.files import nodes_in
 from ethosc.importers.onnx.ops.quantized import on_levels
 from ethosc.importers.onnx.registry import CONVERTERS, NotConstantError, OnnxNode
 from ethosc.importers.onnx.values import UnsupportedNodeError
@@ -37,7 +38,6 @@ _RANDOM = (
 _SHAPED_BY_DATA = "Compress", "NonMaxSuppression", "NonZero", "Unique"
 # Shape inference is shown the values of constants up to this size.
 _SMALL = 64
-_CUT = "Cut the graph there with onnx.utils.extract_model, and do that step in the application."
 
 Values = ChainMap[str, Any]
 """By name: calls, arrays, and lists of those for sequences."""
@@ -46,18 +46,22 @@ Values = ChainMap[str, Any]
 class DependsOnInputsError(CompileError):
     """A node needs a constant, and is given what is computed from these inputs."""
 
-    def __init__(self, origin: Origin, inputs: list[Call]) -> None:
+    def __init__(self, origin: Origin, inputs: list[Call], advice: str) -> None:
         names = ", ".join(x.name for x in inputs)
         super().__init__(
             f"{origin} takes a shape, an axis or a setting from the values of {names}, and the "
-            f"NPU runs only fixed shapes. {_CUT}"
+            f"NPU runs only fixed shapes. {advice}"
         )
         self.origin, self.inputs = origin, inputs
 
 
+class NoConverterError(Exception):
+    """The node's op cannot be imported in any form."""
+
+
 def capture(graph: onnx.GraphProto, opsets: Mapping[str, int], inputs: Mapping[str, Any]) -> Any:
     """The graph's outputs, as calls or tensors. An input may be a call or an array."""
-    results = _Walker(opsets, itertools.count()).graph(graph, ChainMap(dict(inputs)))
+    results = _Walker(opsets, itertools.count(), graph).graph(graph, ChainMap(dict(inputs)))
     return values.as_tensors(results)
 
 
@@ -70,10 +74,14 @@ def scope_of(node: onnx.NodeProto) -> Scope:
 
 class _Walker:
     def __init__(
-        self, opsets: Mapping[str, int], steps: Iterator[int], scope: Scope | None = None
+        self,
+        opsets: Mapping[str, int],
+        steps: Iterator[int],
+        main: onnx.GraphProto,
+        scope: Scope | None = None,
     ) -> None:
         """Inside an op's definition, every call gets the `scope` of the node that is defined."""
-        self.opsets, self.steps, self.scope = opsets, steps, scope
+        self.opsets, self.steps, self.main, self.scope = opsets, steps, main, scope
 
     def graph(self, graph: onnx.GraphProto, known: Values) -> list[Any]:
         sparse = ((x.values.name, x) for x in graph.sparse_initializer)
@@ -86,15 +94,21 @@ class _Walker:
 
     def nodes(self, nodes: Sequence[Any], outputs: Sequence[str], known: Values) -> list[Any]:
         self.count()
-        needed = _in_order(nodes, outputs)
+        needed = in_order(nodes, outputs)
         readers = defaultdict(set, {name: {""} for name in outputs})
         for node in needed:
-            for name in _reads(node):
+            for name in reads(node):
                 readers[name].add(node.op_type)
         for node in needed:
             results = self.node(node, [readers[x] if x else set() for x in node.output], known)
             known.update(zip(node.output, results, strict=False))
         return [_look_up(name, known, "the graph returns") for name in outputs]
+
+    def advice(self, node: onnx.NodeProto) -> str:
+        """Where to end the model so that it does without this node, and any others like it."""
+        return ends.advice(
+            tensors_before(self.main, lambda x: x == node or x.op_type in _SHAPED_BY_DATA)
+        )
 
     def count(self) -> None:
         if next(self.steps) > MAX_NODES:
@@ -122,7 +136,10 @@ class _Walker:
             return values.as_constants(results)
         except NotConstantError as error:
             sources = [x for x in postorder([error.value], lambda x: x.inputs) if not x.inputs]
-            raise DependsOnInputsError(scope.origin, sources) from None
+            raise DependsOnInputsError(scope.origin, sources, self.advice(node)) from None
+        except NoConverterError as error:
+            advice = self.advice(node)
+            raise CompileError(f"{scope.origin} cannot be imported: {error}. {advice}") from None
         except UnsupportedNodeError as error:
             raise CompileError(f"{scope.origin} cannot be imported: {error}") from None
         except (CompileError, InputError):
@@ -153,9 +170,9 @@ class _Walker:
                 return self.defined(body, schema, node, inputs)
         if not converter:
             if node.op_type in _SHAPED_BY_DATA:
-                raise UnsupportedNodeError(f"the shape of its result depends on the data. {_CUT}")
+                raise NoConverterError("the shape of its result depends on the data")
             name = f"{domain}.{node.op_type}".lstrip(".")
-            raise UnsupportedNodeError(f"the op {name} is not supported. {_CUT}")
+            raise NoConverterError(f"the op {name} is not supported")
         has_words = any(isinstance(x, Call) and x.dtype == torch.uint16 for x in inputs)
         if has_words and not converter.moves_levels and node.op_type != "DequantizeLinear":
             raise UnsupportedNodeError("tensors of type uint16 can only be dequantized")
@@ -197,37 +214,10 @@ class _Walker:
                 if not value.type:
                     inner.attribute.remove(attribute)
         opsets = {**self.opsets, **{x.domain: x.version for x in body.opset_import}}
-        walker = _Walker(opsets, self.steps, self.scope or scope_of(node))
+        walker = _Walker(opsets, self.steps, self.main, self.scope or scope_of(node))
         wanted = [name and inner for name, inner in zip(node.output, body.output, strict=False)]
         known = ChainMap(dict(itertools.zip_longest(body.input, inputs)))
         return walker.nodes(body.node, wanted, known)
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """A branch or a loop may also read any name from around it."""
-    names = list(node.input)
-    for graph in subgraphs(node):
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = *(x.name for x in graph.output), *(x for inner in graph.node for x in _reads(inner))
-        names += [name for name in read if name not in own]
-    return names
-
-
-def _in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs need, each after those that it reads."""
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    sources: dict[int, list[int]] = {}
-    pending = [makers[name] for name in outputs if name in makers]
-    while pending:
-        if (index := pending.pop()) not in sources:
-            sources[index] = [makers[name] for name in _reads(nodes[index]) if name in makers]
-            pending += sources[index]
-    try:
-        return [nodes[index] for index in graphlib.TopologicalSorter(sources).static_order()]
-    except graphlib.CycleError as error:
-        origin = scope_of(nodes[error.args[1][0]]).origin
-        raise InputError(f"the graph is damaged: {origin} depends on its own result") from None
 
 
 def _look_up(name: str, known: Values, reader: str) -> Any:

@@ -68,11 +68,17 @@ def resolve(
     if not (taken := [x.name for x in inputs if not x.is_constant]):
         raise InputError("the model takes no tensor as input")
     inputs, source = _by_shared_names(inputs), ""
-    if any(x.shape is None for x in inputs) and (item := data.peek(len(taken))):
-        parts = dict(zip(taken, split(item, taken, notes)[0], strict=True))
-        inputs = [_from_data(x, parts[x.name], item) if x.shape is None else x for x in inputs]
-        source = f", as {item.where} suggests"
-    inputs = _by_shared_names([_with_batch_of_one(x) for x in inputs])
+    has_data = any(x.shape is None for x in inputs) and data.first(len(taken))
+    try:
+        if has_data and (item := data.peek(len(taken))):
+            parts = dict(zip(taken, split(item, taken, notes)[0], strict=True))
+            inputs = [_from_data(x, parts[x.name], item) if x.shape is None else x for x in inputs]
+            source = f", as {item.where} suggests"
+    except InputError:
+        # A sound, or frames without their state, give no shapes. Often only the batch is open.
+        if any(x.shape is None for x in _with_default_sizes(inputs)):
+            raise
+    inputs = _with_default_sizes(inputs)
     for x in inputs:
         _require_usable(x)
     if opened := [x for x in inputs if x.shape != x.declared and not x.is_constant]:
@@ -163,6 +169,10 @@ def _by_shared_names(inputs: Sequence[GraphInput]) -> list[GraphInput]:
         return replace(x, shape=tuple(dim or 0 for dim in dims))
 
     return list(map(filled, inputs))
+
+
+def _with_default_sizes(inputs: Sequence[GraphInput]) -> list[GraphInput]:
+    return _by_shared_names([_with_batch_of_one(x) for x in inputs])
 
 
 def _with_batch_of_one(x: GraphInput) -> GraphInput:

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ethosc import torch_private
-from ethosc.data.samples import SampleReader
+from ethosc.data.pixels import Normalisation
 from ethosc.errors import InputError
+from ethosc.graph.signature import InputFormat
 from ethosc.importers import import_model
 from ethosc.pipeline import diagnostics
-from ethosc.pipeline.feeding import samples_for
+from ethosc.pipeline.feeding import prepared, reader_for
 from ethosc.pipeline.options import (
     PRECISIONS,
     Options,
@@ -30,7 +29,10 @@ from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.tune import Goal
 
-_IS_NHWC = {"model": False, "nchw": False, "nhwc": True}
+_LAYOUTS = {name: name for name in ("model", "nchw", "nhwc")}
+_RESIZES = {name: name for name in ("crop", "letterbox", "stretch")}
+_PIXEL_TYPES = {name: name for name in ("uint8", "int8")}
+_MAX_SAMPLE_RATE = 1_000_000
 
 
 @torch_private.without_autocast()
@@ -53,7 +55,12 @@ def compile(
     ranges: Mapping[str, Sequence[float]] | None = None,
     input_layout: str = "model",
     output_layout: str = "model",
-    pixels: bool = False,
+    split_outputs: bool = False,
+    end_at: str | Sequence[str] | None = None,
+    pixels: bool | str = False,
+    bgr: bool = False,
+    resize: str | None = None,
+    sample_rate: int | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     state: Mapping[str | int, str | int] | None = None,
@@ -93,29 +100,45 @@ def compile(
             number("weight_loss", weight_loss, least=0),
             ranges=named_ranges(ranges),
         ),
-        nhwc=choice("input_layout", input_layout, _IS_NHWC),
-        nhwc_outputs=choice("output_layout", output_layout, _IS_NHWC),
-        pixels=(_numbers(mean, 0.0), _numbers(std, 1.0)) if pixels else None,
+        input_format=_input_format(input_layout, pixels, bgr, resize, sample_rate, mean, std),
+        output_layout=choice("output_layout", output_layout, _LAYOUTS),
+        split_outputs=bool(split_outputs),
         state=state or {},
         require_npu=require_npu,
         verify=verify,
         progress=progress or Options.progress,
     )
     if (mean is not None or std is not None) and calibration is None and not pixels:
-        raise InputError("mean and std are for calibration images or pixels, and there are none")
-    if pixels and mean is None and std is None:
-        mean = 0.0
+        raise InputError("mean and std are for calibration data or pixels, and there are none")
     notes: list[str] = []
-    data = SampleReader(calibration, notes, mean=mean, std=std)
-    source = import_model(model, example_inputs, data, notes)
-    samples = (sample.inputs for sample in samples_for(source, data, options.state))
-    artifact = build(source, samples, options, notes).artifact
+    data = reader_for(calibration, options.input_format, notes)
+    source = import_model(model, example_inputs, data, notes, _names("end_at", end_at))
+    with prepared(source, data, options, notes) as (source, samples, options):
+        artifact = build(source, samples, options, notes).artifact
     diagnostics.warn(artifact.report, stacklevel=3)
     return Result(artifact)
 
 
-def _numbers(values: float | Sequence[float] | None, default: float) -> tuple[float, ...]:
-    try:
-        return tuple(np.ravel(default if values is None else values).astype(float).tolist())
-    except (TypeError, ValueError):
-        raise InputError(f"mean and std must be numbers, not {values!r}") from None
+def _input_format(
+    layout: str, pixels: bool | str, bgr: bool, resize: str | None, rate: Any, mean: Any, std: Any
+) -> InputFormat:
+    if rate is not None and (isinstance(rate, bool) or rate not in range(1, _MAX_SAMPLE_RATE + 1)):
+        raise InputError(f"sample_rate must be a whole number of Hz, such as 16000, not {rate!r}")
+    given = Normalisation.of(0 if pixels and mean is None else mean, std)
+    figures = (given.mean, given.std) if given else None
+    return InputFormat(
+        choice("input_layout", layout, _LAYOUTS),
+        figures if pixels else None,
+        choice("pixels", pixels, _PIXEL_TYPES) if isinstance(pixels, str) else "uint8",
+        bool(bgr),
+        None if resize is None else choice("resize", resize, _RESIZES),
+        None if rate is None else int(rate),
+        None if pixels else figures,
+    )
+
+
+def _names(argument: str, names: Any) -> Sequence[str]:
+    names = [names] if isinstance(names, str) else names or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} must be a list of names, not {names!r}")
+    return names

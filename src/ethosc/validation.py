@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ethosc import torch_private
-from ethosc.data.samples import SampleReader
 from ethosc.errors import CompileWarning, InputError
 from ethosc.export.artifact import Delegate
 from ethosc.formats.metadata import Port
@@ -22,10 +22,10 @@ from ethosc.graph.fold import fold
 from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import clamped
 from ethosc.graph.signature import Signature
-from ethosc.importers import Source, import_model
+from ethosc.importers import Source
 from ethosc.ir import INT16, DType
 from ethosc.pipeline.evaluator import as_array
-from ethosc.pipeline.feeding import samples_for
+from ethosc.pipeline.feeding import reopened
 from ethosc.pipeline.findings import blamed
 from ethosc.pipeline.options import Options, Progress
 from ethosc.pipeline.result import Result
@@ -108,16 +108,17 @@ def validate(
         _Compiled(compiled._artifact.program) if isinstance(compiled, Result) else _File(compiled)
     )
     metadata, notes = runner.metadata, list[str]()
-    if metadata and metadata.pixels and mean is None and std is None:
-        mean, std = metadata.pixels
-    reader = SampleReader(data, notes, mean=mean, std=std, labels=labels)
-    source = import_model(model, example_inputs, reader, notes)
+    source, signature, samples = reopened(
+        model,
+        data,
+        metadata,
+        notes,
+        example_inputs=example_inputs,
+        labels=labels,
+        mean=mean,
+        std=std,
+    )
     ties = {x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None}
-    signature, samples = source.signature, samples_for(source, reader, ties)
-    if metadata:
-        signature = replace(
-            signature, images=metadata.images, nhwc=metadata.nhwc, pixels=metadata.pixels
-        )
     if stream:
         if not ties and not signature.own_state:
             raise InputError("there is no state to feed back: compile the model with --state")
@@ -145,14 +146,17 @@ def validate(
         references = clamped(references, signature.results, ranges)
         last = outputs and [torch.as_tensor(x) for x in outputs] if signature.state else None
         inputs = as_camera_gives(signature.fed_back(sample.inputs, last)[:given], signature)
-        outputs = runner.run(inputs, signature)
+        outputs = signature.as_model_gives(
+            [
+                torch.as_tensor(x) if isinstance(x, np.ndarray) else x
+                for x in runner.run(inputs, signature)
+            ]
+        )
         for index, meter in meters.items():
             reference, actual = (
                 as_array(references[index]),
                 as_array(torch.as_tensor(outputs[index])),
             )
-            if metadata and index in metadata.nhwc_outputs and actual.ndim == 4:
-                actual = actual.transpose(0, 3, 1, 2)
             if reference.squeeze().shape != actual.squeeze().shape:
                 raise InputError(
                     f"{meter.name} is {actual.shape} in the file, {reference.shape} in the model"

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ethosc.cli.arguments import OptionalValues
 from ethosc.cli.compile import compile
 from ethosc.cli.guard import guarded
 from ethosc.cli.inspect import inspect
@@ -78,7 +79,7 @@ def _register(command: Callable[..., None]) -> None:
     ]
     wrapper.__signature__ = reflection.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command()(wrapper)
+    app.command(cls=OptionalValues)(wrapper)
 
 
 for _command in compile, validate, run, inspect, ops, targets:

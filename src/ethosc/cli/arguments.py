@@ -2,9 +2,11 @@
 
 import math
 import re
+from fractions import Fraction
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ethosc.errors import InputError
 
@@ -19,7 +21,7 @@ ModelArgument = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Mean = Annotated[
     str | None,
-    typer.Option(metavar="M[,M...]", help="Pixels of 0 to 1 become (pixel - mean) / std."),
+    typer.Option(metavar="M[,M...]", help="Pixels of 0 to 1, or sound, become (x - mean) / std."),
 ]
 Std = Annotated[
     str | None,
@@ -33,6 +35,17 @@ InputValue = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=NUMBER", help="Make an ONNX input a constant. May be repeated."),
 ]
+
+
+class OptionalValues(TyperCommand):
+    """A command in which --pixels may stand alone. Typer has no option whose value is optional."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled = []
+        for word, following in zip(args, [*args[1:], ""], strict=False):
+            is_alone = word == "--pixels" and not re.fullmatch(r"(?i)u?int\d+", following)
+            spelled.append("--pixels=uint8" if is_alone else word)
+        return super().parse_args(ctx, spelled)
 
 
 def example_inputs(model: str, shapes: list[str] | None, values: list[str] | None) -> Any:
@@ -61,10 +74,10 @@ def numbers(flag: str, text: str | None) -> list[float] | None:
     if text is None:
         return None
     try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
+        return [float(Fraction(part)) for part in text.split(",")]
+    except (ValueError, ArithmeticError):
         raise InputError(
-            f"{flag} takes numbers separated by commas, such as 0.485,0.456,0.406, not {text!r}"
+            f"{flag} takes numbers separated by commas, such as 0.5,0.4,0.4 or 1/255, not {text!r}"
         ) from None
 
 

@@ -53,6 +53,17 @@ class LayoutFlag(StrEnum):
     NHWC = "nhwc"
 
 
+class PixelType(StrEnum):
+    UINT8 = "uint8"
+    INT8 = "int8"
+
+
+class Resize(StrEnum):
+    CROP = "crop"
+    LETTERBOX = "letterbox"
+    STRETCH = "stretch"
+
+
 class Wrap(StrEnum):
     PTE = "pte"
     TFLITE = "tflite"
@@ -145,9 +156,26 @@ def compile(
     output_layout: Annotated[
         LayoutFlag, _option(_IO, "nhwc returns interleaved maps.")
     ] = LayoutFlag.MODEL,
-    pixels: Annotated[
-        bool, _option(_IO, "Take 8-bit pixels; fold in --mean and --std.", "--pixels")
+    split_outputs: Annotated[
+        bool, _option(_IO, "Return the parts of a joined output apart.", "--split-outputs")
     ] = False,
+    end_at: Annotated[
+        list[str] | None,
+        _option(_IO, "Make this tensor of a file an output. May be repeated.", metavar="TENSOR"),
+    ] = None,
+    pixels: Annotated[
+        PixelType | None,
+        _option(_IO, "Take 8-bit pixels, uint8 if no type is given; fold in --mean and --std."),
+    ] = None,
+    bgr: Annotated[
+        bool, _option(_IO, "The model wants BGR. The file and the data stay RGB.", "--bgr")
+    ] = False,
+    resize: Annotated[
+        Resize | None, _option(_IO, "How pictures are fitted to the input; crop unless given.")
+    ] = None,
+    sample_rate: Annotated[
+        int | None, _option(_IO, "Resample sound files to this rate.", metavar="HZ", min=1)
+    ] = None,
     mean: Mean = None,
     std: Std = None,
     input_shape: InputShape = None,
@@ -203,7 +231,12 @@ def compile(
             ranges=stated,
             input_layout=input_layout.value,
             output_layout=output_layout.value,
-            pixels=pixels,
+            split_outputs=split_outputs,
+            end_at=end_at,
+            pixels=pixels.value if pixels else False,
+            bgr=bgr,
+            resize=resize and resize.value,
+            sample_rate=sample_rate,
             mean=means,
             std=stds,
             state=pairs,

@@ -70,29 +70,41 @@ class _Writer:
         for tie, handle in handles.items():
             new = self._tensor(model.outputs[tie.output], _encoding(signature.inputs[tie.input]))
             self._new.add_operator("ASSIGN_VARIABLE", [handle, new], [])
-        for x, spec, old in zip(model.outputs, signature.outputs, self._old.outputs, strict=False):
-            if old not in self._edges:
-                self._edges[old] = self._output(x, spec, old)
+        parts = {split.output for split in signature.splits}
+        positions = signature.unsplit_positions(len(self._old.outputs))
+        for x, spec, position in zip(model.outputs, signature.outputs, positions, strict=False):
+            old = self._old.outputs[position]
+            if position in parts:
+                index = self._output(x, spec, old)
+                self._graph.tensors[index].name = spec.name.encode()
+            elif (index := self._edges.get(old, -1)) < 0:
+                index = self._edges[old] = self._output(x, spec, old)
+            self._graph.outputs.append(index)
         self._graph.inputs = [self._edges[old] for old in self._old.inputs]
-        self._graph.outputs = [self._edges[old] for old in self._old.outputs]
         self._copy_descriptions()
         if self._npu:
             self._plan_memory()
         return tflite_model.pack(self._new.model)
 
     def _edge(self, old: int, spec: TensorSpec) -> Any:
-        """The original's tensor, with another type only if the user asked for one."""
+        """The original's tensor, with another type or shape only if the user asked for one."""
         tensor, encoding = self._new.copied(self._old.tensors[old]), _encoding(spec)
         if encoding != Encoding.of(tensor):
             asked = encoding.tensor("", ())
             tensor.type, tensor.quantization = asked.type, asked.quantization
+        signature = self._program.signature
+        if signature.images or signature.splits or signature.nhwc_outputs or signature.nchw_outputs:
+            tensor.shape, tensor.shapeSignature = list(spec.shape), None
         return tensor
 
     def _output(self, x: Any, spec: TensorSpec, old: int) -> int:
         if not isinstance(x, Call):
             return self._new.add_tensor(self._new.copied(self._old.tensors[old]))
         index, tensor = self._tensor(x, _encoding(spec)), self._edge(old, spec)
-        if index not in self._edges.values() and not self._graph.tensors[index].isVariable:
+        if (
+            index not in (*self._edges.values(), *self._graph.outputs)
+            and not self._graph.tensors[index].isVariable
+        ):
             self._graph.tensors[index] = tensor
             return index
         # One tensor cannot have two names.

@@ -21,10 +21,24 @@ MAX_NPY_BYTES = 64 * GIB
 
 
 def read_npy(path: Path) -> np.ndarray:
+    first, *others = read_all_npy(path)
+    if others:
+        raise InputError(f"{path} holds {len(others) + 1} arrays. Join them, and save that once.")
+    return first
+
+
+def read_all_npy(path: Path) -> list[np.ndarray]:
+    """Every array of a file to which `numpy.save` may have written several times."""
     if not check_file(path, MAX_NPY_BYTES).startswith(np.lib.format.MAGIC_PREFIX):
         raise InputError(f"{path} is not a .npy file. Write it with numpy.save.")
     with parsing(path), path.open("rb") as file:
-        return _map_array(file, str(path))
+        found, magic, start = [], np.lib.format.MAGIC_PREFIX, 0
+        while file.read(len(magic)) == magic:
+            file.seek(start)
+            found.append(array := _map_array(file, str(path)))
+            start = array.offset + array.nbytes if isinstance(array, np.memmap) else file.tell()
+            file.seek(start)
+        return found
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

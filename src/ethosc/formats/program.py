@@ -134,8 +134,12 @@ class Program:
     def takes_pixels(self, given: Endpoint) -> bool:
         """Whether an input is a camera's bytes, which the model normalizes."""
         metadata, tensor = self.metadata, given.tensor
-        is_image = tensor.dtype == np.uint8 and len(tensor.shape) == 4
-        if not (metadata and metadata.pixels and is_image):
+        if not (metadata and metadata.pixels and len(tensor.shape) == 4):
             return False
-        # A .tflite lacks unused inputs, so its positions are not the model's.
-        return self.container == ".tflite" or self.inputs.index(given) in metadata.images
+        if tensor.dtype.name != metadata.pixel_type:
+            return False
+        if self.container == ".tflite":
+            # It lacks unused inputs, so its positions are not the model's.
+            is_state = any(tie.input == given.port.name for tie in metadata.state)
+            return not is_state and min(tensor.shape[1], tensor.shape[3]) <= 4
+        return self.inputs.index(given) in metadata.images

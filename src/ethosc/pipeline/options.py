@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ethosc.backend.schedule import Schedule
 from ethosc.errors import InputError
-from ethosc.graph.signature import Pixels
+from ethosc.graph.signature import InputFormat
 from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import Target
@@ -32,9 +32,9 @@ class Options:
     schedule: Schedule = field(default_factory=Schedule)
     io: DType | None = None
     quant: QuantConfig = field(default_factory=QuantConfig)
-    nhwc: bool = False
-    nhwc_outputs: bool = False
-    pixels: Pixels | None = None
+    input_format: InputFormat = field(default_factory=InputFormat)
+    output_layout: str = "model"
+    split_outputs: bool = False
     state: Mapping[str | int, str | int] = field(default_factory=dict)
     require_npu: bool = False
     verify: bool = True

@@ -15,6 +15,7 @@ from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import INPUT, Call, Model, map_leaves
 from ethosc.graph.saturation import ranges_of
 from ethosc.graph.signature import Signature
+from ethosc.pipeline.feeding import described
 from ethosc.pipeline.regions import CompiledRegion, Plan
 from ethosc.program import BoundaryTensor, Partition
 from ethosc.target import Target
@@ -82,11 +83,8 @@ def _metadata(
         region.compiled.payload.fast_scratch_size or 0,
         tuple(map(_port, region.inputs)),
         tuple(map(output, region.outputs)),
-        signature.images,
-        signature.nhwc,
-        signature.pixels,
-        _ties(signature, _starts(plan, region, first) if first else {}),
-        signature.nhwc_outputs,
+        state=_ties(signature, _starts(plan, region, first) if first else {}),
+        **described(signature),
         ranges=tuple((name, *ends) for name, ends in ranges_of(plan.model, signature).items()),
     )
 

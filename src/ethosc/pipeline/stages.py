@@ -12,7 +12,7 @@ import torch
 from ethosc.backend.vela import Vela
 from ethosc.data.spool import Spool
 from ethosc.export.artifact import Artifact
-from ethosc.graph.camera import as_camera_gives, give_outputs, take_images
+from ethosc.graph.camera import adapted, as_camera_gives
 from ethosc.graph.fold import fold
 from ethosc.graph.model import Call, Model
 from ethosc.graph.saturation import Ranges, clamped, ranges_of, saturate
@@ -92,12 +92,10 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
 def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
     """The float model as it is to be called, with its constants folded."""
     options.quant.require_applies(source.model)
-    signature = source.signature.with_state(options.state)
-    signature = signature.with_camera(options.nhwc, options.pixels).with_integers(options.io)
-    if options.nhwc_outputs:
-        signature = signature.with_nhwc_outputs()
-    model = give_outputs(options.quant.with_float_modules(source.model), signature)
-    return saturate(fold(take_images(model, signature)), signature, options.quant.ranges), signature
+    signature = source.signature.with_state(options.state).with_integers(options.io)
+    model = options.quant.with_float_modules(source.model)
+    model, signature = adapted(model, signature, options.input_format, options.output_layout)
+    return saturate(fold(model), signature, options.quant.ranges), signature
 
 
 def draw_samples(

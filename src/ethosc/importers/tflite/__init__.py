@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from ethosc.formats.tflite_model import Encoding
 from ethosc.formats.tflite_schema import Original
 from ethosc.graph.model import Call
 from ethosc.importers.source import Source
+from ethosc.importers.tflite import cutting
 from ethosc.importers.tflite.graph import Importer
 from ethosc.importers.tflite.witness import Witness
 from ethosc.importers.torch import examples
@@ -26,19 +27,27 @@ from ethosc.importers.torch.specs import tensors_in
 MAX_ACTIVATIONS = 1 << 29
 
 
-def read(file: Path | bytes, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
+def read(
+    file: Path | bytes,
+    example_inputs: Any,
+    data: SampleReader,
+    notes: list[str],
+    end_at: Sequence[str],
+) -> Source:
     if isinstance(file, bytes):
-        return _read(file, example_inputs, notes)
+        return _read(file, example_inputs, notes, end_at)
     check_file(file, MAX_FILE_BYTES)
     content = read_bounded(file)
     try:
-        return _read(content, example_inputs, notes)
+        return _read(content, example_inputs, notes, end_at)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def _read(content: bytes, example_inputs: Any, notes: list[str]) -> Source:
+def _read(content: bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str]) -> Source:
     model = tflite_model.unpack(content)
+    if end_at:
+        cutting.end_at(model, end_at)
     _require_compilable(model)
     given = () if example_inputs is None else _fitted(model, example_inputs)
     witness = Witness(model, given)

@@ -52,6 +52,7 @@ def compile(
     precision: str | Mapping[str | type, str] = "auto",
     min_sqnr: float | None = None,
     weight_loss: float | None = None,
+    exact: bool = True,
     ranges: Mapping[str, Sequence[float]] | None = None,
     input_layout: str = "model",
     output_layout: str = "model",
@@ -112,7 +113,9 @@ def compile(
         raise InputError("mean and std are for calibration data or pixels, and there are none")
     notes: list[str] = []
     data = reader_for(calibration, options.input_format, notes)
-    source = import_model(model, example_inputs, data, notes, _names("end_at", end_at))
+    # Whoever trades weights for speed has given up the original's bytes.
+    exact = exact and not options.quant.weight_loss
+    source = import_model(model, example_inputs, data, notes, _names("end_at", end_at), exact)
     with prepared(source, data, options, notes) as (source, samples, options):
         artifact = build(source, samples, options, notes).artifact
     diagnostics.warn(artifact.report, stacklevel=3)

@@ -142,6 +142,11 @@ def _shift_left(w: Writer, node: Node[ir.ShiftLeft], a: TosaTensor, b: TosaTenso
     return w.op("LOGICAL_LEFT_SHIFT", [a, b], node.shape, INT32)
 
 
+@emits(ir.ShiftRight)
+def _shift_right(w: Writer, node: Node[ir.ShiftRight], a: TosaTensor, b: TosaTensor) -> TosaTensor:
+    return w.op("ARITHMETIC_RIGHT_SHIFT", [a, b], node.shape, INT32, True)
+
+
 @emits(ir.Add)
 def _add(w: Writer, node: Node[ir.Add], *operands: TosaTensor) -> TosaTensor:
     op = node.op
@@ -184,7 +189,7 @@ def _conv(w: Writer, node: Node[ir.Conv], x: TosaTensor) -> TosaTensor:
     total = INT32 if x.dtype is INT8 else INT48
     bias = w.const(op.bias.astype(np.int32 if total is INT32 else np.int64), total)
     offset = op.weight_zero_point
-    stored = w.const(op.tosa_weights + np.int8(offset), role=name)
+    stored = w.const((op.tosa_weights + offset).astype(np.int8), role=name)
     inputs = [x, stored, bias, w.number(op.zero_point, x.dtype), w.number(offset, INT8)]
     attributes = *_geometry(op), [op.rows.dilation, op.columns.dilation], False, tosa_type(total)
     return w.rescale(w.op(name, inputs, node.shape, total, *attributes), 0, op.out)

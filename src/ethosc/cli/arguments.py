@@ -52,8 +52,10 @@ def example_inputs(model: str, shapes: list[str] | None, values: list[str] | Non
     """What --input-shape and --input-value say, as `ethosc.compile` takes it."""
     if not shapes and not values:
         return None
-    if not model.lower().endswith(".onnx"):
-        raise InputError("--input-shape and --input-value are for .onnx files")
+    if not model.lower().endswith(".onnx" if values else (".onnx", ".tflite")):
+        raise InputError(
+            "--input-shape is for .onnx and .tflite files, and --input-value for .onnx"
+        )
     given: dict[str, Any] = {}
     for text in shapes or []:
         name, _, sizes = text.rpartition("=")

@@ -135,6 +135,10 @@ def compile(
         float | None,
         _option(_ACCURACY, "SQNR to trade for smaller, faster weights.", metavar="DB", min=0),
     ] = None,
+    no_exact: Annotated[
+        bool,
+        _option(_ACCURACY, "Let a quantized .tflite round otherwise, for speed.", "--no-exact"),
+    ] = False,
     ranges: Annotated[
         list[str] | None,
         _option(
@@ -228,6 +232,7 @@ def compile(
             precision=by_module,
             min_sqnr=min_sqnr,
             weight_loss=weight_loss,
+            exact=not no_exact,
             ranges=stated,
             input_layout=input_layout.value,
             output_layout=output_layout.value,

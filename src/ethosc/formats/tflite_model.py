@@ -41,11 +41,11 @@ class Encoding:
 
     @classmethod
     def of(cls, tensor: Any) -> Encoding:
-        """With a scale only if the NPU could hold the levels as they are."""
+        """With a scale only if the levels have at most 16 bits, and all share it."""
         dtype, (scales, zero_points) = _TYPES[tensor.type], quantization(tensor)
         if dtype in ("int8", "uint8", "int16") and len(scales) == 1 and scales[0]:
             limits, zero_point = np.iinfo(dtype), int(zero_points[0])
-            if not zero_point or (limits.bits == 8 and limits.min <= zero_point <= limits.max):
+            if limits.min <= zero_point <= limits.max:
                 return cls(dtype, float(scales[0]), zero_point)
         return cls(dtype)
 

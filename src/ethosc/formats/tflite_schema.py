@@ -38,6 +38,11 @@ class StateKind(enum.Enum):
 class Original:
     """The .tflite that a model came from, which the one that is written must stand in for."""
 
+    file: bytes = field(repr=False)
+    """As the user gave it."""
     content: bytes = field(repr=False)
+    """With its sizes fixed and its constants folded."""
     state: tuple[StateKind, ...]
     """For each of the model's own states."""
+    exact: bool | None
+    """Whether it was imported in the reference kernels' arithmetic. None if it is not quantized."""

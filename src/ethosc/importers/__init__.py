@@ -29,11 +29,12 @@ def import_model(
     data: SampleReader,
     notes: list[str],
     end_at: Sequence[str] = (),
+    exact: bool = True,
 ) -> Source:
     """An importer may peek at `data` for shapes. What the user should know goes in `notes`."""
     torch_private.start_autograd()
     try:
-        return _read(model, example_inputs, data, notes, tuple(end_at))
+        return _read(model, example_inputs, data, notes, tuple(end_at), exact)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -41,7 +42,12 @@ def import_model(
 
 
 def _read(
-    model: Any, example_inputs: Any, data: SampleReader, notes: list[str], end_at: tuple[str, ...]
+    model: Any,
+    example_inputs: Any,
+    data: SampleReader,
+    notes: list[str],
+    end_at: tuple[str, ...],
+    exact: bool,
 ) -> Source:
     if isinstance(model, bytes) and model[4:8] == tflite_schema.IDENTIFIER:
         name = "tflite"
@@ -56,7 +62,10 @@ def _read(
         )
     else:
         return torch.read(model, example_inputs, data, notes)
-    source = _importer(name).read(model, example_inputs, data, notes, end_at)
+    if name == "tflite":
+        source = _importer(name).read(model, example_inputs, notes, end_at, exact)
+    else:
+        source = _importer(name).read(model, example_inputs, data, notes, end_at)
     return replace(source, signature=replace(source.signature, end_at=end_at))
 
 

@@ -184,3 +184,11 @@ class ShiftLeft(Binary):
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a << b
+
+
+@dataclass(frozen=True)
+class ShiftRight(Binary):
+    """Of int32, by 0 to 31 places, with halves rounded up."""
+
+    def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return ((a + (np.int64(1) << b >> 1)) >> b).astype(np.int32)

@@ -85,7 +85,7 @@ class Requant:
     zero_point: int
     dtype: DType
     double_round: bool = False
-    """Rounds at bit 31 first, as TFLite's kernels do. Only for a convolution of int8."""
+    """Rounds at bit 31 first, as TFLite's kernels do. Not for a convolution of int16."""
 
     @classmethod
     def of(cls, scale: ArrayLike, zero_point: int, dtype: DType, bits: int = 31) -> Requant:

@@ -78,7 +78,8 @@ class Conv(Window):
     """out(bias + sum of weights * (x - zero_point)), with any stride, dilation and groups."""
 
     weights: np.ndarray
-    """int8, as (outputs, rows, columns, inputs of a group)."""
+    """As (outputs, rows, columns, inputs of a group). They are int8, or else int16 that a zero
+    point can bring into int8's range."""
     bias: np.ndarray
     groups: int
     zero_point: int
@@ -120,7 +121,8 @@ class Conv(Window):
         outputs, *kernel, inputs = self.weights.shape
         require(kernel == [self.rows.kernel, self.columns.kernel], "weights do not fit the window")
         require(x.rank == 4 and x.shape[3] == inputs * self.groups, "weights do not fit the input")
-        require(self.weights.dtype == np.int8 and self.bias.shape == (outputs,), "bad constants")
+        require(self.weights.dtype in (np.int8, np.int16), "bad weights")
+        require(self.bias.shape == (outputs,), "bad bias")
         require(x.dtype is not INT32 and (x.dtype is INT8 or not self.zero_point), "bad input")
         require(x.dtype is INT8 or max(self.out.multiplier) <= INT16.max, "multiplier too wide")
         return (*self.output_pixels(x.shape), outputs), self.out.dtype
@@ -138,7 +140,11 @@ class Conv(Window):
         outputs, *_, inputs = self.weights.shape
         # Floats multiply matrices quickly, and exactly while every sum fits their mantissa.
         exact, wider = (
-            np.dtype("float32" if terms * 128 << (8 * x.itemsize) <= 2**24 else "float64")
+            np.dtype(
+                "float32"
+                if terms * 128 * self.weights.itemsize << (8 * x.itemsize) <= 2**24
+                else "float64"
+            )
             for terms in (inputs, self.weights[0].size)
         )
         total = np.zeros((math.prod(self.output_pixels(x.shape)), outputs), wider)

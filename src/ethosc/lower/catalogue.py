@@ -45,6 +45,8 @@ def catalogue() -> list[Entry]:
     entries |= {name: Entry(name, "fourier", _FOURIER, tuple(LIMITS)) for name in _transforms()}
     functions = [*EXPANSIONS.items(), *((op, rule.lower) for op, rule in RULES.items())]
     for op, function in [*functions, *COMPLEX.items(), *INTEGER_RULES.items()]:
+        if not torch_private.is_overload(op):
+            continue
         name = op.overloadpacket.__name__
         is_twin = name.endswith("_copy") and op is not aten.index_copy.default
         if name.startswith("_") or is_twin or op.namespace != "aten":

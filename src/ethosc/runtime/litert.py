@@ -23,6 +23,8 @@ TIME_LIMIT_SECONDS = 120
 class LiteRtError(InputError):
     """LiteRT refused a model, crashed on it, or did not finish."""
 
+    has_crashed = False
+
 
 class _Worker:
     def __init__(self) -> None:
@@ -38,7 +40,11 @@ class _Worker:
                 reply = self._child.ask((finished, *request), TIME_LIMIT_SECONDS)
             except ChildEnded as end:
                 late = f"it took over {TIME_LIMIT_SECONDS} seconds"
-                reply = late if end.timed_out else "it crashed"
+                error = LiteRtError(
+                    f"LiteRT cannot run it: {late if end.timed_out else 'it crashed'}"
+                )
+                error.has_crashed = True
+                raise error from None
         if isinstance(reply, str):
             raise LiteRtError(f"LiteRT cannot run it: {' '.join(reply.split())[:400]}")
         return reply
@@ -62,5 +68,11 @@ class LiteRtModel:
 
     def run(self, given: Mapping[int, np.ndarray], wanted: Sequence[int]) -> list[np.ndarray]:
         """Tensors go by their indices."""
-        results = self._worker.call("run", self._key, dict(given), list(wanted))
-        return list(map(np.asarray, results))
+        held = self.held(given, wanted)
+        if missing := [index for index in wanted if index not in held]:
+            raise LiteRtError(f"LiteRT cannot run it: tensor {missing[0]} has no value")
+        return [held[index] for index in wanted]
+
+    def held(self, given: Mapping[int, np.ndarray], wanted: Sequence[int]) -> dict[int, np.ndarray]:
+        """Runs it, and gives those of `wanted` that have a value. A loop may leave some out."""
+        return self._worker.call("run", self._key, dict(given), list(wanted))

@@ -4,11 +4,13 @@ It is run as a script, and imports nothing of ethosc. Requests and replies are p
 data, on standard input and output.
 """
 
+import contextlib
 import os
 import pickle
 import sys
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 MEMORY_LIMIT = 8 << 30
@@ -32,12 +34,16 @@ def load(key: int, model: bytes, keeps_all: bool) -> None:
         _interpreters[key] = loaded(OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
 
 
-def run(key: int, given: dict[int, Any], wanted: list[int]) -> list[Any]:
+def run(key: int, given: dict[int, Any], wanted: list[int]) -> dict[int, Any]:
     interpreter = _interpreters[key]
     for index, array in given.items():
         interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [interpreter.get_tensor(index) for index in wanted]
+    held = {}
+    for index in wanted:
+        with contextlib.suppress(ValueError):
+            held[index] = np.asarray(interpreter.get_tensor(index))
+    return held
 
 
 def serve() -> None:

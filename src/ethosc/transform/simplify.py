@@ -190,6 +190,6 @@ def take_within_conv(node: Node[ir.Conv], uses: Uses) -> Node | None:
     x, channels = taken.inputs[0], taken.op.indices
     if len(set(channels.tolist())) < len(channels) or x.shape[3] > 2 * len(channels):
         return None
-    weights = np.zeros((*op.weights.shape[:3], x.shape[3]), np.int8)
+    weights = np.zeros((*op.weights.shape[:3], x.shape[3]), op.weights.dtype)
     weights[..., channels] = op.weights
     return replace(op, weights=weights)(x)

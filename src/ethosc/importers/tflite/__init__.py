@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ethosc.data.samples import SampleReader
 from ethosc.errors import InputError
 from ethosc.formats import tflite_model, tflite_schema
 from ethosc.formats.checks import check_file
@@ -19,73 +18,107 @@ from ethosc.formats.tflite_schema import Original
 from ethosc.graph.model import Call
 from ethosc.importers.source import Source
 from ethosc.importers.tflite import cutting
+from ethosc.importers.tflite.exact import Tables
 from ethosc.importers.tflite.graph import Importer
-from ethosc.importers.tflite.witness import Witness
-from ethosc.importers.torch import examples
-from ethosc.importers.torch.specs import tensors_in
+from ethosc.importers.tflite.sizes import fix_inputs
+from ethosc.importers.tflite.tensors import real
+from ethosc.importers.tflite.witness import Witness, rounded_as_stored
 
 MAX_ACTIVATIONS = 1 << 29
 
 
 def read(
-    file: Path | bytes,
-    example_inputs: Any,
-    data: SampleReader,
-    notes: list[str],
-    end_at: Sequence[str],
+    file: Path | bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str], exact: bool
 ) -> Source:
+    """With `exact`, quantized operators give the bytes that the reference kernels do."""
     if isinstance(file, bytes):
-        return _read(file, example_inputs, notes, end_at)
+        return _read(file, example_inputs, notes, end_at, exact)
     check_file(file, MAX_FILE_BYTES)
     content = read_bounded(file)
     try:
-        return _read(content, example_inputs, notes, end_at)
+        return _read(content, example_inputs, notes, end_at, exact)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def _read(content: bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str]) -> Source:
+def _read(
+    content: bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str], exact: bool
+) -> Source:
     model = tflite_model.unpack(content)
+    _require_compilable(model)
     if end_at:
         cutting.end_at(model, end_at)
-    _require_compilable(model)
-    given = () if example_inputs is None else _fitted(model, example_inputs)
-    witness = Witness(model, given)
+        content = tflite_model.pack(model)
+    given = fix_inputs(model, example_inputs)
+    _require_small(model)
+    file = _File(content, model, Witness(model, given))
+    importer = file.imported({}, exact)
+    operators = model.subgraphs[0].operators
+    lacking = (operators[at] for at in file.witness.unknown if at in importer.kept)
     notes += [
-        f"LiteRT has no {name}, so zeros stand for its results in every figure of accuracy."
-        for name in witness.unknown_names
+        f"LiteRT cannot run {name}, so zeros stand for its results in every figure of accuracy."
+        for name in dict.fromkeys(tflite_model.operator_name(model, x) for x in lacking)
     ]
     if len({signature.subgraphIndex for signature in model.signatureDefs}) > 1:
         notes.append("The file has several signatures. Only the first subgraph is compiled.")
-    return _source(model, witness, {})
+    return file.source(importer)
 
 
-def _source(model: Any, witness: Witness, kept: Mapping[int, str]) -> Source:
-    """`kept` says why operators, by position, must stay as they are."""
-    while True:
-        importer = Importer(model, witness, kept)
-        if not (misread := witness.disagreements(importer)):
-            break
-        kept = {**kept, **misread}
-    original = Original(tflite_model.pack(model), importer.storage)
-    keeping = functools.partial(_keeping, model, witness, importer)
-    return Source(
-        importer.model, importer.signature, witness.start, "LiteRT", witness.example,
-        is_checked=True, original=original, keeping=keeping,
-    )  # fmt: skip
+class _File:
+    """One file, which is imported again whenever more of it must stay on the CPU."""
 
+    def __init__(self, content: bytes, model: Any, witness: Witness) -> None:
+        self._content, self._model, self.witness = content, model, witness
+        tensors = (x for graph in model.subgraphs for x in graph.tensors)
+        computed = (x for x in tensors if not tflite_model.is_constant(model, x))
+        self._tables = Tables(model) if any(Encoding.of(x).scale for x in computed) else None
+        self._exact: Importer | None = None
 
-def _keeping(
-    model: Any, witness: Witness, importer: Importer, on_cpu: Mapping[Call, str]
-) -> Source | None:
-    """TFLite Micro has no ATen ops, so an operator is on the NPU whole or not at all."""
-    more: dict[int, str] = {}
-    for call, reason in on_cpu.items():
-        position = importer.positions.get(call.origin)
-        if position is not None and position not in importer.kept and not more.get(position):
-            more[position] = reason
-    more = {at: why or "it only moves data that is on the CPU" for at, why in more.items()}
-    return _source(model, witness, importer.kept | more) if more else None
+    def imported(self, kept: Mapping[int, str], exact: bool) -> Importer:
+        """`kept` says why operators, by position, must stay as they are."""
+        while True:
+            importer = Importer(self._model, self.witness, kept, self._tables if exact else None)
+            if not (misread := self.witness.disagreements(importer)):
+                self._exact = self._exact or (importer if exact else None)
+                return importer
+            kept = {**kept, **misread}
+
+    def source(self, importer: Importer) -> Source:
+        exact = importer.exact and not importer.unwitnessed if self._tables else None
+        original = Original(self._content, tflite_model.pack(self._model), importer.storage, exact)
+        return Source(
+            importer.model, importer.signature, self._reference, "LiteRT", self.witness.example,
+            is_checked=True, original=original, keeping=functools.partial(self._keeping, importer),
+        )  # fmt: skip
+
+    def _reference(self) -> Callable[[Sequence[torch.Tensor]], list[Any]]:
+        """LiteRT, or where that cannot stand for TFLite Micro, the exact import."""
+        if self.witness.is_complete:
+            return self.witness.start()
+        importer, outputs = self._exact or self.imported({}, True), None
+        count, indices = len(importer.signature.results), self._model.subgraphs[0].inputs
+        encodings = [Encoding.of(self._model.subgraphs[0].tensors[i]) for i in indices]
+
+        def run(inputs: Sequence[torch.Tensor]) -> list[Any]:
+            nonlocal outputs
+            pairs = zip(encodings, inputs, strict=True)
+            given = [x if x.is_floating_point() else real(e, x.numpy()) for e, x in pairs]
+            outputs = importer.model.run(
+                importer.signature.fed_back(given, outputs), rounded_as_stored
+            )
+            return outputs[:count]
+
+        return run
+
+    def _keeping(self, importer: Importer, on_cpu: Mapping[Call, str]) -> Source | None:
+        """TFLite Micro has no ATen ops, so an operator is on the NPU whole or not at all."""
+        more: dict[int, str] = {}
+        for call, reason in on_cpu.items():
+            position = importer.positions.get(call.origin)
+            if position is not None and position not in importer.kept and not more.get(position):
+                more[position] = reason
+        more = {at: why or "it only moves data that is on the CPU" for at, why in more.items()}
+        return self.source(self.imported(importer.kept | more, importer.exact)) if more else None
 
 
 def _require_compilable(model: Any) -> None:
@@ -107,32 +140,9 @@ def _require_compilable(model: Any) -> None:
     for tensor in (graph.tensors[index] for index in graph.inputs):
         if tensor.isVariable or tflite_model.is_constant(model, tensor):
             raise InputError(f"input {tflite_model.name_of(tensor)!r} is a constant or a variable")
-    _require_small(model)
 
 
 def _require_small(model: Any) -> None:
     tensors = (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors)
     if (total := sum(torch.Size(tensor.shape).numel() for tensor in tensors)) > MAX_ACTIVATIONS:
         raise InputError(f"its tensors have {total:,} elements; the limit is {MAX_ACTIVATIONS:,}")
-
-
-def _fitted(model: Any, example_inputs: Any) -> tuple[torch.Tensor, ...]:
-    """The example, in the file's order. It fixes the sizes that the file leaves open."""
-    graph = model.subgraphs[0]
-    tensors = [graph.tensors[index] for index in graph.inputs]
-    names, (args, by_name) = (
-        list(map(tflite_model.name_of, tensors)),
-        examples.from_argument(example_inputs),
-    )
-    given = tensors_in(args or [by_name.get(name) for name in names])
-    if len(given) != len(tensors):
-        raise InputError(f"the example inputs must be one tensor for each of {names}")
-    for tensor, name, x in zip(tensors, names, given, strict=True):
-        sizes = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature.tolist()
-        if len(sizes) != x.ndim or any(
-            a not in (b, -1) for a, b in zip(sizes, x.shape, strict=True)
-        ):
-            raise InputError(f"input {name!r} has shape {sizes}, and its example {list(x.shape)}")
-        tensor.shape = list(x.shape)
-    _require_small(model)
-    return given

@@ -6,9 +6,9 @@ import inspect
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +22,7 @@ from ethosc.graph.signature import Signature, State, TensorSpec, output_name
 from ethosc.graph.traits import Trait
 from ethosc.importers import builder
 from ethosc.importers.state import with_state
+from ethosc.importers.tflite import exact
 from ethosc.importers.tflite.kept import KeptOperator, Operand, run_kept
 from ethosc.importers.tflite.node import (
     CONVERTERS,
@@ -31,6 +32,15 @@ from ethosc.importers.tflite.node import (
     qparams,
     rounded,
 )
+from ethosc.importers.tflite.sizes import fix_results
+from ethosc.importers.tflite.tensors import (
+    constant_of,
+    described,
+    is_offset,
+    is_plain,
+    is_unsigned,
+    real_dtype,
+)
 from ethosc.importers.tflite.witness import Witness
 from ethosc.ir import Origin
 from ethosc.messages import summary
@@ -39,13 +49,18 @@ MAX_OPERATORS = 20_000
 """With loops unrolled."""
 _VARIABLE_OPERATORS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
 _RANDOM = ("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL")
-_PLAIN = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32")
 
 
 class Importer:
     """After it is made, `model`, `signature` and `storage` are the result."""
 
-    def __init__(self, file: Any, witness: Witness, kept: Mapping[int, str]) -> None:
+    def __init__(
+        self, file: Any, witness: Witness, kept: Mapping[int, str], tables: exact.Tables | None
+    ) -> None:
+        """With `tables`, quantized operators keep the reference kernels' own arithmetic."""
+        self.exact, self._tables = tables is not None, tables
+        self.unwitnessed: set[str] = set()
+        """Operators that were converted by their meaning, since no kernel shows their bytes."""
         self.kept = dict(kept)
         """Why operators of the main graph, by position, stay as they are."""
         self.positions: dict[Origin, int] = {}
@@ -59,7 +74,7 @@ class Importer:
         self._old: dict[Hashable, tuple[Call, StateKind]] = {}
         self._current: dict[Hashable, Any] = {}
         self._exposed: dict[int, Any] = {}
-        self._open: set[int] = set()
+        self._open = fix_results(file, self._seen)
         """Tensors whose shapes may depend on the data."""
         self._unranged: dict[int, str] = {}
         """Tensors without a scale that come from an operator which LiteRT lacks, and its name."""
@@ -119,8 +134,8 @@ class Importer:
     def _entering(self, tensor: Any, name: str, role: str) -> Call:
         encoding, scope = Encoding.of(tensor), Scope(Origin(op=f"{role} {name}"))
         return Call(
-            INPUT, (), {}, tuple(tensor.shape), _dtype(encoding), name, scope, qparams(encoding),
-            unsigned=role == "input" and _is_unsigned(encoding),
+            INPUT, (), {}, tuple(tensor.shape), real_dtype(encoding), name, scope, qparams(encoding),
+            unsigned=role == "input" and is_unsigned(encoding),
         )  # fmt: skip
 
     def _leaving(self, index: int) -> Any:
@@ -132,7 +147,7 @@ class Importer:
         if not isinstance(x, Call) or not encoding.scale or _is_on_cpu(x):
             return x
         if index not in self._exposed:
-            self._exposed[index] = replace(_copy(x, x), unsigned=_is_unsigned(encoding))
+            self._exposed[index] = replace(_copy(x, x), unsigned=is_unsigned(encoding))
         return self._exposed[index]
 
     def _value(self, graph: Any, values: dict[int, Any], index: int) -> Any:
@@ -150,7 +165,7 @@ class Importer:
                 raise InputError(
                     f"nothing computes {tflite_model.name_of(tensor)!r} before its use"
                 )
-            values[index] = _constant(tensor, tflite_model.levels(self._file, tensor))
+            values[index] = constant_of(tensor, tflite_model.levels(self._file, tensor))
         return values[index]
 
     def _state(self, key: Hashable, tensor: Any, name: str, storage: StateKind) -> Any:
@@ -167,9 +182,9 @@ class Importer:
         self._scope = Scope(Origin(label, name), ((label, name),), double_round="CONV" in name)
         if name not in _VARIABLE_OPERATORS:
             self.positions[self._scope.origin] = position
-        if self._fold(name, operator):
+        if position not in self._witness.unknown and self._fold(name, operator):
             return
-        self._follow_unknown(position, name)
+        self._follow_unknown(position)
         if position not in self.kept:
             before = dict(self._current), dict(self._old)
             try:
@@ -178,17 +193,19 @@ class Importer:
             except NotConverted as error:
                 self.kept[position], (self._current, self._old) = str(error), before
         self._keep(position)
+        if position in self._witness.unknown:
+            self._mark_unranged(operator, name)
 
-    def _follow_unknown(self, position: int, name: str) -> None:
+    def _follow_unknown(self, position: int) -> None:
         """No range can be calibrated behind an operator that cannot be run."""
         operator = self._main.operators[position]
-        source = next(filter(None, map(self._unranged.get, operator.inputs)), None)
-        if position in self._witness.unknown:
-            source = name
-        elif source:
-            self.kept[position] = f"LiteRT cannot run the {source} before it, so it has no range"
-        else:
-            return
+        if source := next(filter(None, map(self._unranged.get, operator.inputs)), None):
+            reason = f"LiteRT cannot run the {source} before it, so it has no range"
+            if position not in self._witness.unknown:
+                self.kept[position] = reason
+            self._mark_unranged(operator, source)
+
+    def _mark_unranged(self, operator: Any, source: str) -> None:
         for index in operator.outputs:
             if Encoding.of(self._main.tensors[index]).scale is None:
                 self._unranged[index] = source
@@ -214,7 +231,7 @@ class Importer:
         return [self._value(graph, values, index) for index in graph.outputs]
 
     def _convert(self, graph: Any, operator: Any, values: dict[int, Any]) -> None:
-        node, is_main = TfliteNode(self._file, graph, operator, self._run), graph is self._main
+        node, is_main = self._node(graph, operator, values), graph is self._main
         if not is_main and (count := self._count + 1) > MAX_OPERATORS:
             raise NotConverted(f"unrolled, it has over {MAX_OPERATORS:,} operators")
         self._count = self._count if is_main else count
@@ -229,7 +246,7 @@ class Importer:
         if is_main and node.name == "QUANTIZE" and self._quantize_in_place(node, operands[0]):
             values[operator.outputs[0]] = operands[0]
             return None
-        results = self._results(node, operands)
+        results = self._results(node, operands, self._tables)
         for index, x in zip(operator.outputs, results, strict=True):
             if is_main and index in self._seen and self._seen[index].shape != tuple(x.shape):
                 raise NotConverted("as ethosc reads it, its result has another shape than LiteRT's")
@@ -242,35 +259,29 @@ class Importer:
             self._current[operator.inputs[position]] = x.attribute(self._scope)
         return None
 
-    def _results(self, node: TfliteNode, operands: list[Any]) -> list[Any]:
+    def _node(self, graph: Any, operator: Any, values: dict[int, Any]) -> TfliteNode:
+        return TfliteNode(
+            self._file, graph, operator, self._run, partial(self._value, graph, values)
+        )
+
+    def _results(
+        self, node: TfliteNode, operands: list[Any], tables: exact.Tables | None
+    ) -> list[Any]:
         operator, tensors = node.operator, node.graph.tensors
         if tflite_model.is_custom(self._file, operator):
             raise NotConverted("it is a custom operator")
         if node.name not in CONVERTERS:
             raise NotConverted("it has no lowering to the NPU")
         for index, x in zip(operator.inputs, operands, strict=True):
-            if x is NotImplemented or (isinstance(x, Call) and not _is_plain(tensors[index])):
-                raise NotConverted(f"the NPU cannot read {_described(tensors[index])}")
-        if odd := [tensors[i] for i in operator.outputs if not _is_plain(tensors[i])]:
-            raise NotConverted(f"the NPU cannot write {_described(odd[0])}")
-        converter, encodings = (
-            CONVERTERS[node.name],
-            [Encoding.of(tensors[i]) for i in operator.outputs],
-        )
+            if x is NotImplemented or (isinstance(x, Call) and not is_plain(tensors[index])):
+                raise NotConverted(f"the NPU cannot read {described(tensors[index])}")
+        if odd := [tensors[i] for i in operator.outputs if not is_plain(tensors[i])]:
+            raise NotConverted(f"the NPU cannot write {described(odd[0])}")
+        encodings = [Encoding.of(tensors[i]) for i in operator.outputs]
         try:
-            if (
-                node.name in ON_LEVELS
-                and (old := node.quant(0))
-                and (new := qparams(node.out)) != old
-            ):
-                assert new
-                shift = (old.zero_point - new.zero_point) * new.scale
-                operands = [
-                    rounded(operands[0] * (new.scale / old.scale) + shift, new),
-                    *operands[1:],
-                ]
-            inspect.signature(converter).bind(node, *operands)
-            results = converter(node, *operands)
+            inspect.signature(CONVERTERS[node.name]).bind(node, *operands)
+            results = self._exactly(node, operands, tables)
+            results = _by_meaning(node, operands) if results is None else results
             results = list(results) if isinstance(results, list | tuple) else [results]
             return [_as_stored(x, each) for x, each in zip(results, encodings, strict=True)]
         except (
@@ -282,12 +293,29 @@ class Importer:
                 f"ethosc does not know this form of it ({summary(error)})"
             ) from error
 
+    def _exactly(self, node: TfliteNode, operands: list[Any], tables: exact.Tables | None) -> Any:
+        """The results in the reference kernel's arithmetic, or None if their meaning will do."""
+        tensors = [node.graph.tensors[i] for i in (*node.operator.inputs, *node.operator.outputs)]
+        if any(map(is_offset, tensors)) and node.name not in ("DEQUANTIZE", "RESHAPE"):
+            if node.name != "SOFTMAX" or is_offset(tensors[0]):
+                raise NotConverted("the NPU cannot compute with int16 that has a zero point")
+            return exact.EXACT_CONVERTERS[node.name](node, *operands)
+        try:
+            return exact.convert(node, operands, tables) if tables else None
+        except exact.Inexact:
+            if self.positions.get(self._scope.origin) not in self._witness.unknown:
+                raise
+            self.unwitnessed.add(node.name)
+            return None
+
     def _quantize_in_place(self, node: TfliteNode, x: Any) -> bool:
         """A float tensor that is only ever quantized is made so from the start."""
         is_float = Encoding.of(node.tensor(0)).dtype == "float32" and isinstance(x, Call)
         if not is_float or x.quant or not node.out.scale or self._uses[node.operator.inputs[0]] > 1:
             return False
         if x.op != INPUT and self.tensors.get(x) != node.operator.inputs[0]:
+            return False
+        if self.exact and x.op != INPUT:
             return False
         x.quant = qparams(node.out)
         self.tensors[x] = node.operator.outputs[0]
@@ -334,11 +362,6 @@ class Importer:
         values = {index: self._leaving(index) for index in read}
         given = {i: x for i, x in values.items() if isinstance(x, Call)}
         variables = [index for index in given if main.tensors[index].isVariable]
-        is_open = bool(self._open.intersection(read))
-        for index in operator.outputs:
-            tensor = main.tensors[index]
-            if is_open or self._shape(index) != tuple(tensor.shape) or _has_open_axis(tensor):
-                self._open.add(index)
         alone, places = tflite_model.single_operator(self._file, position)
         inputs, outputs = (
             tuple(Operand(places[i], Encoding.of(main.tensors[i]), self._shape(i)) for i in side)
@@ -347,12 +370,14 @@ class Importer:
         runnable = None if position in self._witness.unknown else alone
         equivalent = self._equivalent(operator, given)
         kept = KeptOperator(position, tuple(given), runnable, inputs, outputs, equivalent)
-        examples = [torch.empty(x.shape, dtype=_dtype(x.encoding), device="meta") for x in outputs]
+        examples = [
+            torch.empty(x.shape, dtype=real_dtype(x.encoding), device="meta") for x in outputs
+        ]
         results = record(run_kept, (kept, *given.values()), {}, examples)
         for index, x, operand in zip(
             (*operator.outputs, *variables), results, outputs, strict=True
         ):
-            x.quant, x.unsigned = qparams(operand.encoding), _is_unsigned(operand.encoding)
+            x.quant, x.unsigned = qparams(operand.encoding), is_unsigned(operand.encoding)
             x.attribute(scope)
             if index in variables:
                 self._current[index], self._old[index] = (
@@ -372,12 +397,12 @@ class Importer:
             index: Call(INPUT, (), {}, x.shape, x.dtype, scope=self._scope, quant=x.quant)
             for index, x in given.items()
         }
-        node = TfliteNode(self._file, self._main, operator, self._run)
+        node = self._node(self._main, operator, self._values)
         operands = [
             fresh.get(i) or self._value(self._main, self._values, i) for i in operator.inputs
         ]
         try:
-            results = self._results(node, operands)
+            results = self._results(node, operands, None)
         except NotConverted:
             return None
         updates = {operator.inputs[position]: x for position, x in node.updates.items()}
@@ -387,10 +412,19 @@ class Importer:
         return Model(tuple(fresh.values()), (*results, *variables))
 
 
+def _by_meaning(node: TfliteNode, operands: list[Any]) -> Any:
+    first, *rest = operands or [None]
+    if node.name in ON_LEVELS and (old := node.quant(0)) and (new := qparams(node.out)) != old:
+        assert new
+        shift = (old.zero_point - new.zero_point) * new.scale
+        operands = [rounded(first * (new.scale / old.scale) + shift, new), *rest]
+    return CONVERTERS[node.name](node, *operands)
+
+
 def _as_stored(x: Any, encoding: Encoding) -> Any:
     quant = qparams(encoding)
-    if x.dtype != _dtype(encoding):
-        x = builder.call(aten._to_copy.default, x, dtype=_dtype(encoding))
+    if x.dtype != real_dtype(encoding):
+        x = builder.call(aten._to_copy.default, x, dtype=real_dtype(encoding))
     is_new = isinstance(x, Call) and x.scope is None and x.quant is None
     if quant and is_new and x.has(Trait.POINTWISE) and len(set(x.inputs)) == 1:
         # Lowering may give a function that only scales its input's levels, and so never saturate.
@@ -406,49 +440,8 @@ def _copy(x: Any, like: Call) -> Any:
     return Call(aten.clone.default, (x,), {}, x.shape, x.dtype, scope=x.scope, quant=quant)
 
 
-def _constant(tensor: Any, levels: np.ndarray | None) -> Any:
-    if levels is None:
-        return NotImplemented
-    scales, zero_points = tflite_model.quantization(tensor)
-    if levels.dtype.kind == "f":
-        levels = levels.astype(np.float32)
-    elif scales.any():
-        axis, sizes = tensor.quantization.quantizedDimension, [1] * levels.ndim
-        if len(scales) > 1:
-            if not 0 <= axis < levels.ndim or levels.shape[axis] != len(scales):
-                return NotImplemented
-            sizes[axis] = -1
-        levels = ((levels - zero_points.reshape(sizes)) * scales.reshape(sizes)).astype(np.float32)
-    return torch.as_tensor(levels)
-
-
-def _dtype(encoding: Encoding) -> torch.dtype:
-    return torch.float32 if encoding.scale else getattr(torch, encoding.dtype)
-
-
-def _is_unsigned(encoding: Encoding) -> bool:
-    return encoding.dtype == "uint8" and encoding.scale is not None
-
-
 def _is_on_cpu(x: Call) -> bool:
     return x.op == INPUT or bool(x.cpu_reason)
-
-
-def _is_plain(tensor: Any) -> bool:
-    """Whether its encoding says all that there is to say."""
-    encoding = Encoding.of(tensor)
-    has_scale = encoding.dtype != "float32" and tflite_model.quantization(tensor)[0].any()
-    return encoding.scale is not None or (encoding.dtype in _PLAIN and not has_scale)
-
-
-def _has_open_axis(tensor: Any) -> bool:
-    """Converters leave the first one open as a matter of course."""
-    return tensor.shapeSignature is not None and -1 in tensor.shapeSignature[1:]
-
-
-def _described(tensor: Any) -> str:
-    scales = "with these scales" if tflite_model.quantization(tensor)[0].any() else "like this"
-    return f"{'sparse ' * (tensor.sparsity is not None)}{Encoding.of(tensor).dtype} {scales}"
 
 
 def _distinct(names: list[str]) -> list[str]:

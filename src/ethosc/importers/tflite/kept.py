@@ -12,7 +12,7 @@ from torch import Tensor
 from ethosc.errors import CompileError
 from ethosc.formats.tflite_model import Encoding
 from ethosc.graph.model import Model
-from ethosc.importers.tflite.witness import real, stored
+from ethosc.importers.tflite.tensors import real, stored
 from ethosc.ir import Shape
 from ethosc.runtime.litert import LiteRtModel
 

@@ -20,7 +20,7 @@ from ethosc.ir import INT8, INT16
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 ON_LEVELS: set[str] = set()
-_CLAMPS = {1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
+CLAMPS = {1: (0.0, None), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 _TANH = 4
 
 
@@ -77,6 +77,8 @@ class TfliteNode:
     operator: Any
     run: Callable[[int, Sequence[Any]], list[Any]]
     """Converts a subgraph, given its inputs."""
+    value: Callable[[int], Any]
+    """Gives the value of an earlier tensor of the graph, by its index."""
     updates: dict[int, Any] = field(default_factory=dict)
     """The next value of variable tensors, by their position among the operands."""
 
@@ -94,6 +96,17 @@ class TfliteNode:
 
     def tensor(self, position: int) -> Any:
         return self.graph.tensors[self.operator.inputs[position]]
+
+    def has(self, position: int) -> bool:
+        """Whether an optional operand is given."""
+        inputs = self.operator.inputs
+        return position < len(inputs) and inputs[position] >= 0 and all(self.tensor(position).shape)
+
+    def dtype(self, position: int) -> str:
+        return Encoding.of(self.tensor(position)).dtype
+
+    def zero_points(self, position: int) -> np.ndarray:
+        return tflite_model.quantization(self.tensor(position))[1]
 
     def quant(self, position: int) -> QParams | None:
         return qparams(Encoding.of(self.tensor(position)))
@@ -119,11 +132,11 @@ class TfliteNode:
 
     def activated(self, x: Any) -> Any:
         code = self.options.fusedActivationFunction if self.options else 0
-        if code in _CLAMPS:
+        if code in CLAMPS:
             return (
                 call(aten.relu.default, x)
                 if code == 1
-                else call(aten.clamp.default, x, *_CLAMPS[code])
+                else call(aten.clamp.default, x, *CLAMPS[code])
             )
         if code and code != _TANH:
             raise NotConverted(f"its fused activation is number {code}")

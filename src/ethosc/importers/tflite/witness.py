@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,64 +14,85 @@ from torch import Tensor
 from ethosc.errors import is_out_of_memory
 from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Encoding
-from ethosc.graph.model import Call
+from ethosc.graph.model import Call, Model
+from ethosc.graph.signature import Signature
+from ethosc.importers.tflite.tensors import real, stored
+from ethosc.ir import Origin
 from ethosc.messages import summary
 from ethosc.runtime.litert import LiteRtError, LiteRtModel
 
-if TYPE_CHECKING:
-    from ethosc.importers.tflite.graph import Importer
-
 STATEFUL_CALLS = 4
-# An operator's result may be off by this share of itself, and by this many levels besides.
+# An operator that is not exact may be off by this share of its result, and so many levels besides.
 _SHARE, _LEVELS = 0.05, 1.5
+# LiteRT rounds these otherwise than TFLite Micro and Vela do.
+_DISPUTED = ("FULLY_CONNECTED", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
-def real(encoding: Encoding, stored: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(encoding.decode(stored)))
+class Imported(Protocol):
+    """What is checked: the result of importing the main graph."""
 
-
-def stored(encoding: Encoding, x: Tensor) -> np.ndarray:
-    return encoding.encode(x.detach().numpy())
+    model: Model
+    signature: Signature
+    exact: bool
+    kept: dict[int, str]
+    positions: dict[Origin, int]
+    tensors: dict[Call, int]
 
 
 class Witness:
     def __init__(self, model: Any, given: Sequence[Tensor]) -> None:
-        self._graph = graph = model.subgraphs[0]
-        self.unknown = _unknown_operators(model)
-        names = (tflite_model.operator_name(model, graph.operators[at]) for at in self.unknown)
-        self.unknown_names = list(dict.fromkeys(names))
-        self._content = tflite_model.pack(_without(model, self.unknown))
-        self._encodings = list(map(Encoding.of, graph.tensors))
+        self._model, self._graph = model, model.subgraphs[0]
+        self._encodings = list(map(Encoding.of, self._graph.tensors))
+        self.unknown: list[int] = []
+        """The positions of the operators that LiteRT cannot run."""
+        try:
+            self.calls = self._record(given)
+            """For a few calls in a row, what each tensor of the main graph held."""
+        except LiteRtError:
+            self.unknown = _unknown_operators(model)
+            if not self.unknown:
+                raise
+            self.calls = self._record(given)
+        self.example = tuple(self._real(index, self.calls[0]) for index in self._graph.inputs)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether LiteRT gives the results that TFLite Micro would."""
+        operators = ((graph, x) for graph in self._model.subgraphs for x in graph.operators)
+        return not self.unknown and not any(self._is_disputed(*each) for each in operators)
+
+    def _is_disputed(self, graph: Any, operator: Any) -> bool:
+        name = tflite_model.operator_name(self._model, operator)
+        return name in _DISPUTED and bool(Encoding.of(graph.tensors[operator.outputs[0]]).scale)
+
+    def _record(self, given: Sequence[Tensor]) -> list[dict[int, np.ndarray]]:
+        """Noise stands for the results of the unknown operators."""
+        model = _without(self._model, self.unknown)
+        graph, self._content = model.subgraphs[0], tflite_model.pack(model)
         has_state = any(x.isVariable for x in graph.tensors)
         has_state |= Encoding("resource") in self._encodings
         random, made = np.random.default_rng(0), (i for x in graph.operators for i in x.outputs)
         wanted = [i for i in (*graph.inputs, *made) if self._encodings[i].is_numeric]
         wanted = [i for i in dict.fromkeys(wanted) if 0 not in graph.tensors[i].shape]
-        interpreter = LiteRtModel(self._content, keeps_all=True)
-        self.calls: list[dict[int, np.ndarray]] = []
-        """For a few calls in a row, what each tensor of the main graph held."""
+        interpreter, calls = LiteRtModel(self._content, keeps_all=True), []
         for number in range(STATEFUL_CALLS if has_state else 1):
-            inputs = {
-                i: _noise(self._encodings[i], graph.tensors[i].shape, random) for i in graph.inputs
-            }
+            inputs = {i: _noise(graph.tensors[i], random) for i in graph.inputs}
             if given and not number:
-                inputs = dict(zip(inputs, map(self._levels, inputs, given), strict=True))
-            self.calls.append(dict(zip(wanted, interpreter.run(inputs, wanted), strict=True)))
-        self.example = tuple(self._real(index, self.calls[0]) for index in graph.inputs)
+                inputs |= self._feed(given)
+            calls.append(interpreter.held(inputs, wanted))
+        return calls
 
     def start(self) -> Callable[[Sequence[Tensor]], list[Any]]:
-        graph, interpreter = self._graph, LiteRtModel(self._content)
+        outputs, interpreter = self._graph.outputs, LiteRtModel(self._content)
 
         def run(inputs: Sequence[Tensor]) -> list[Any]:
-            given = dict(zip(graph.inputs, map(self._levels, graph.inputs, inputs), strict=True))
-            results = zip(graph.outputs, interpreter.run(given, graph.outputs), strict=True)
+            results = zip(outputs, interpreter.run(self._feed(inputs), outputs), strict=True)
             return [real(self._encodings[index], x) for index, x in results]
 
         return run
 
     @torch.no_grad()
-    def disagreements(self, importer: Importer) -> dict[int, str]:
+    def disagreements(self, imported: Imported) -> dict[int, str]:
         """The operators that do not give LiteRT's result from LiteRT's operands."""
         found: dict[int, str] = {}
         outputs = None
@@ -80,51 +101,66 @@ class Witness:
 
             def witnessed(call: Call, value: Any, tensors: Any = tensors) -> Any:
                 waiting.popleft()
-                if call.quant:
-                    levels = call.quant.quantize(value.double().numpy())
-                    value = torch.as_tensor(call.quant.dequantize(levels)).to(value.dtype)
-                if (index := importer.tensors.get(call, -1)) not in tensors:
+                value = rounded_as_stored(call, value)
+                if (index := imported.tensors.get(call, -1)) not in tensors:
                     return value
-                wanted, position = self._real(index, tensors), importer.positions.get(call.origin)
-                is_imported = position is not None and position not in importer.kept
-                if is_imported and not _is_close(
-                    value, wanted, call.quant.scale if call.quant else 0
-                ):
-                    found[position] = "as ethosc reads it, it does not give LiteRT's result"  # type: ignore[index]
+                wanted, position = self._real(index, tensors), imported.positions.get(call.origin)
+                if position is None or position in imported.kept or position in self.unknown:
+                    return wanted
+                operator = self._graph.operators[position]
+                is_strict = imported.exact and not (
+                    self._is_disputed(self._graph, operator)
+                    or tflite_model.subgraph_fields(operator)
+                )
+                if not _agrees(value, wanted, call.quant.scale if call.quant else 0, is_strict):
+                    found[position] = "as ethosc reads it, it does not give LiteRT's result"
                 return wanted
 
             inputs = [self._real(index, tensors) for index in self._graph.inputs]
-            inputs = list(importer.signature.fed_back(inputs, outputs))
-            waiting.extend(importer.model.calls)
+            inputs = list(imported.signature.fed_back(inputs, outputs))
+            waiting.extend(imported.model.calls)
             try:
-                outputs = importer.model.run(inputs, witnessed)
+                outputs = imported.model.run(inputs, witnessed)
             except RuntimeError as error:
                 # Shape inference lets operands through that the kernel refuses, as of mixed types.
-                position = importer.positions.get(waiting[0].origin) if waiting else None
-                if position is None or position in importer.kept or is_out_of_memory(error):
+                position = imported.positions.get(waiting[0].origin) if waiting else None
+                if position is None or position in imported.kept or is_out_of_memory(error):
                     raise
                 return found | {position: f"as ethosc reads it, it cannot run ({summary(error)})"}
         return found
 
-    def _levels(self, index: int, x: Tensor) -> np.ndarray:
+    def _feed(self, inputs: Sequence[Tensor]) -> dict[int, np.ndarray]:
         """Integers are taken for levels."""
-        encoding = self._encodings[index]
-        return stored(encoding if x.is_floating_point() else Encoding(encoding.dtype), x)
+        feed = {}
+        for index, x in zip(self._graph.inputs, inputs, strict=True):
+            encoding = self._encodings[index]
+            feed[index] = stored(encoding if x.is_floating_point() else Encoding(encoding.dtype), x)
+        return feed
 
-    def _real(self, index: int, tensors: dict[int, np.ndarray]) -> Tensor:
+    def _real(self, index: int, tensors: Mapping[int, np.ndarray]) -> Tensor:
         return real(self._encodings[index], tensors[index])
 
 
-def _is_close(actual: Tensor, wanted: Tensor, step: float) -> bool:
+def rounded_as_stored(call: Call, value: Any) -> Any:
+    if not call.quant:
+        return value
+    levels = call.quant.quantize(value.double().numpy())
+    return torch.as_tensor(call.quant.dequantize(levels)).to(value.dtype)
+
+
+def _agrees(actual: Tensor, wanted: Tensor, step: float, is_strict: bool) -> bool:
     if not wanted.is_floating_point():
-        return int((actual != wanted).sum()) <= wanted.numel() // 10
+        return int((actual != wanted).sum()) <= (0 if is_strict else wanted.numel() // 10)
+    if is_strict and step:
+        return bool(((actual - wanted).abs() < step / 2).all())
     finite = wanted.isfinite()
     error, size = (float(x[finite].double().norm()) for x in (actual - wanted, wanted))
     return error <= _SHARE * size + (_LEVELS * step or 1e-4) * wanted.numel() ** 0.5
 
 
-def _noise(encoding: Encoding, shape: Sequence[int], random: np.random.Generator) -> np.ndarray:
+def _noise(tensor: Any, random: np.random.Generator) -> np.ndarray:
     """Plain integers may be indices, so they are zeros. Bytes are likelier to be pixels."""
+    encoding, shape = Encoding.of(tensor), tensor.shape
     dtype = np.dtype(encoding.dtype)
     if encoding.scale is None and dtype != np.uint8:
         values = random.standard_normal(shape) * (dtype.kind in "fb")
@@ -135,26 +171,36 @@ def _noise(encoding: Encoding, shape: Sequence[int], random: np.random.Generator
 
 
 def _unknown_operators(model: Any) -> list[int]:
-    """The positions of the custom operators that LiteRT cannot run."""
-    found = []
-    for position, operator in enumerate(model.subgraphs[0].operators):
-        if tflite_model.is_custom(model, operator):
-            try:
-                LiteRtModel(tflite_model.single_operator(model, position)[0]).run({}, [])
-            except LiteRtError:
-                found.append(position)
+    """The positions of the operators that LiteRT refuses when it is given each alone."""
+    found, random, graph = [], np.random.default_rng(0), model.subgraphs[0]
+    for position, operator in enumerate(graph.operators):
+        tensors = [graph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i >= 0]
+        if not tensors or not all(Encoding.of(x).is_numeric for x in tensors):
+            continue
+        content, places = tflite_model.single_operator(model, position)
+        read = {i: graph.tensors[i] for i in operator.inputs if i >= 0}
+        computed = {i: x for i, x in read.items() if not tflite_model.is_constant(model, x)}
+        # Alone, it would be given zeros for sizes that are computed, and so fail for no fault.
+        has_sizes = any(Encoding.of(x) == Encoding("int32") for x in computed.values())
+        if has_sizes and not tflite_model.is_custom(model, operator):
+            continue
+        try:
+            LiteRtModel(content).run(
+                {places[i]: _noise(x, random) for i, x in computed.items()}, []
+            )
+        except LiteRtError as error:
+            if error.has_crashed:
+                raise
+            found.append(position)
     return found
 
 
 def _without(model: Any, positions: Sequence[int]) -> Any:
-    """The model with zeros in place of these operators' results."""
+    """The model with more inputs in place of these operators' results."""
     model, graph = copy.copy(model), copy.copy(model.subgraphs[0])
-    model.subgraphs, model.buffers = [graph, *model.subgraphs[1:]], list(model.buffers)
+    model.subgraphs = [graph, *model.subgraphs[1:]]
     model.metadata, model.metadataBuffer, model.signatureDefs = [], None, []
-    graph.tensors = list(map(copy.copy, graph.tensors))
-    for index in (index for at in positions for index in graph.operators[at].outputs):
-        tensor = graph.tensors[index]
-        if (encoding := Encoding.of(tensor)).is_numeric:
-            tflite_model.make_constant(model, tensor, encoding.encode(np.zeros(tensor.shape)))
+    made = (index for at in positions for index in graph.operators[at].outputs)
+    graph.inputs = [*graph.inputs, *(i for i in made if Encoding.of(graph.tensors[i]).is_numeric)]
     graph.operators = [x for at, x in enumerate(graph.operators) if at not in positions]
     return model

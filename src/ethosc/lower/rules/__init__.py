@@ -4,6 +4,7 @@ from ethosc.lower.rules import (  # noqa: F401
     convolution,
     elementwise,
     indexing,
+    integer_graph,
     matmul,
     movement,
     norms,

@@ -39,7 +39,7 @@ def _template(ctx: Context, x: Any, weight: Any, bias: Any, groups: int) -> Conv
     return Conv(Span(), Span(), weights, offsets, groups, x.quant.zero_point, requant)
 
 
-def _convolve(x: Node, op: Conv, spans: Sequence[Span]) -> Node:
+def convolve(x: Node, op: Conv, spans: Sequence[Span]) -> Node:
     """`op` over (batch, *space, channels). Negative padding crops."""
     spans = list(spans)
     for axis, span in enumerate(spans, 1):
@@ -91,7 +91,7 @@ def conv(
     op, rank = _template(ctx, x, weight, bias, groups), len(weight.shape) - 2
     geometry = (each_axis(value, rank) for value in (stride, dilation, padding, padding))
     spans = list(map(Span, weight.shape[2:], *geometry))
-    result = _convolve(channels_last(x, rank).node, op, spans)
+    result = convolve(channels_last(x, rank).node, op, spans)
     return channels_first(Value(result, ctx.out), ctx.shape)
 
 
@@ -108,8 +108,17 @@ def transposed_conv(
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = by_group.reshape(-1, *by_group.shape[2:])
     op, rank = _template(ctx, x, weight, bias, groups), len(weight.shape) - 2
-    source, sizes = channels_last(x, rank).node, ctx.shape[-rank:]
-    strides, paddings, dilations = (each_axis(v, rank) for v in (stride, padding, dilation))
+    geometry = (each_axis(value, rank) for value in (stride, padding, dilation))
+    result = convolve_transposed(channels_last(x, rank).node, op, ctx.shape[-rank:], *geometry)
+    return channels_first(Value(result, ctx.out), ctx.shape)
+
+
+def convolve_transposed(
+    source: Node, op: Conv, sizes: Sequence[int], strides: Sequence[int], paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Node:  # fmt: skip
+    """The transpose of `op` over (batch, *space, channels), with a result of these sizes."""
+    rank, groups, kernel = len(sizes), op.groups, op.weights.shape[1:-1]
     steps = [math.ceil(size / s) for size, s in zip(sizes, strides, strict=True)]
     # The phases of the last axis can be channels of one convolution, unless there are groups.
     packed = strides[-1] if groups == 1 else 1
@@ -122,7 +131,7 @@ def transposed_conv(
                 np.arange(packed) + phase[axis] if axis == rank - 1 else np.array([phase[axis]])
             )
             taps, first = _taps(
-                phases + paddings[axis], weight.shape[2 + axis], strides[axis], dilations[axis]
+                phases + paddings[axis], kernel[axis], strides[axis], dilations[axis]
             )
             # Index -1 is the tap of zeros that is added here.
             padded = np.insert(weights[0], weights.shape[2 + axis], 0, 1 + axis)
@@ -131,13 +140,13 @@ def transposed_conv(
             spans.append(Span(taps.shape[1], 1, 1, -first, after))
         part = op.select(np.tile(np.arange(len(op.weights)), packed), groups)
         part = replace(part, weights=weights.reshape(-1, *weights.shape[2:]))
-        parts.append(_convolve(source, part, spans))
+        parts.append(convolve(source, part, spans))
     for axis, count in reversed(list(enumerate(counts, 1))):
-        parts = [_interleave(parts[i : i + count], axis) for i in range(0, len(parts), count)]
+        parts = [interleave(parts[i : i + count], axis) for i in range(0, len(parts), count)]
     result = ir.reshape(parts[0], *parts[0].shape[:-2], -1, len(op.weights))
     for axis, size in enumerate(sizes, 1):
         result = ir.narrow(result, axis, 0, size)
-    return channels_first(Value(result, ctx.out), ctx.shape)
+    return result
 
 
 def _taps(positions: np.ndarray, kernel: int, stride: int, dilation: int) -> tuple[np.ndarray, int]:
@@ -151,7 +160,7 @@ def _taps(positions: np.ndarray, kernel: int, stride: int, dilation: int) -> tup
     return taps, first
 
 
-def _interleave(parts: list[Node], axis: int) -> Node:
+def interleave(parts: list[Node], axis: int) -> Node:
     shape = parts[0].shape
     stacked = [ir.reshape(part, *ir.resized(shape, axis, shape[axis], 1)) for part in parts]
     return ir.reshape(ir.concat(stacked, axis + 1), *ir.resized(shape, axis, -1))

@@ -20,7 +20,7 @@ def matmul(ctx: Context, a: Operand, b: Operand) -> Value:
     if math.prod(right.shape[:-2]) == 1:
         left, right = left.reshape(1, -1, left.shape[-1]), right.reshape(1, *right.shape[-2:])
     else:
-        left, right = (_in_batches(x, ctx.shape[:-2]) for x in (left, right))
+        left, right = (in_batches(x, ctx.shape[:-2]) for x in (left, right))
     p, q = left.quant, right.quant
     peak = p.peak * q.peak * left.shape[2]
     shift = 0 if left.dtype is INT8 else max(math.ceil(math.log2(peak / 2**30)), 2)
@@ -31,7 +31,7 @@ def matmul(ctx: Context, a: Operand, b: Operand) -> Value:
     return Value(op(left.node, right.node), ctx.out).reshape(*ctx.shape)
 
 
-def _in_batches(x: Value, batches: ir.Shape) -> Value:
+def in_batches(x: Value, batches: ir.Shape) -> Value:
     for axis, size in enumerate(batches):
         if x.shape[axis] != size:
             x = x.moved(ir.take, axis, [0] * size)

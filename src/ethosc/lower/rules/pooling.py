@@ -78,7 +78,7 @@ def avg_pool(ctx: Context, x: Value, kernel: Any, stride: Any, padding: Any, *re
     spans = _spans(ctx, x, rank, kernel, stride, 1, padding)
     means = ctx.op(torch.ones(1, 1, *x.shape[-rank:]), kernel, stride, padding, *rest).numpy()[0, 0]
     x = channels_last(x, rank)
-    gains = means / _elements_inside(x.shape[1:-1], spans)
+    gains = means / elements_inside(x.shape[1:-1], spans)
     gain, uniform = float(gains.max()), np.allclose(gains, gains.max(), rtol=1e-5)
     if tiled := _tiles(x, spans, ctx.limits.stride):
         result = total(*tiled, ctx.out, gain)[0].reshape(x.shape[0], *ctx.shape[-rank:], -1)
@@ -100,7 +100,7 @@ def avg_pool(ctx: Context, x: Value, kernel: Any, stride: Any, padding: Any, *re
     return channels_first(result, ctx.shape)
 
 
-def _elements_inside(sizes: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
+def elements_inside(sizes: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
     """How many elements of each window are not padding."""
     counts = []
     for size, span in zip(sizes, spans, strict=True):

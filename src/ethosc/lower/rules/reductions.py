@@ -12,7 +12,7 @@ from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import INDEX, MASK, QParams
 from ethosc.ir import INT8, INT16, INT32, Requant
-from ethosc.lower.arithmetic import negate, scaling, total, widen
+from ethosc.lower.arithmetic import scaling, total, widen
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.tables import of_total
 from ethosc.lower.value import Unsupported, Value
@@ -50,8 +50,16 @@ def extreme(ctx: Context, x: Value, dims: list[int], keepdim: bool) -> Value:
     if ctx.op is aten.amin.default and ctx.limits.minimum:
         return x.moved(ir.Min(axes_of(x, dims))).reshape(*ctx.shape)
     greatest = ir.Max(axes_of(x, dims))
-    result = x.moved(greatest) if ctx.op is aten.amax.default else negate(negate(x).moved(greatest))
-    return result.reshape(*ctx.shape)
+    if ctx.op is aten.amax.default:
+        return x.moved(greatest).reshape(*ctx.shape)
+    return x.moved(_reversed).moved(greatest).moved(_reversed).reshape(*ctx.shape)
+
+
+def _reversed(x: ir.Node) -> ir.Node:
+    """Level n becomes -1 - n. A negation would merge the two lowest levels."""
+    if x.dtype is INT8:
+        return ir.Mul((-1, 0), Requant.unit(INT8))(x, ir.scalar(-1, x))
+    return ir.Add((1, -1), (0, 0), Requant.unit(x.dtype))(ir.scalar(-1, x), x)
 
 
 @lowers(aten.argmax.default, aten.argmin.default)
@@ -59,7 +67,7 @@ def position_of_extreme(ctx: Context, x: Value, dim: int | None, keepdim: bool) 
     """Any depth; the first of equal levels wins. An int64 result is cast from int32 on the CPU."""
     if dim is None or not x.rank:
         x, dim = x.reshape(-1), 0
-    scores = (x if ctx.op is aten.argmax.default else negate(x)).node
+    scores = x.node if ctx.op is aten.argmax.default else _reversed(x.node)
     axis, length = dim % x.rank, x.shape[dim]
     dtype = INT8 if x.dtype is INT8 and length <= _DIGIT[INT8] else INT16
     base, greatest = _DIGIT[dtype], ir.Max((axis,))

@@ -65,7 +65,7 @@ def _ungrouped(node: Node[Conv]) -> Iterator[Form]:
 
 def _dense(op: Conv) -> Conv:
     outputs, rows, columns, inputs = op.weights.shape
-    weights = np.zeros((outputs, rows, columns, op.groups, inputs), np.int8)
+    weights = np.zeros((outputs, rows, columns, op.groups, inputs), op.weights.dtype)
     weights[np.arange(outputs), :, :, np.arange(outputs) // (outputs // op.groups)] = op.weights
     return replace(op, weights=weights.reshape(outputs, rows, columns, -1), groups=1)
 
@@ -165,7 +165,7 @@ def _folded(node: Node[Conv], inward: int, outward: int) -> Node:
     column, place = np.divmod(offset, inward)
     before, kernel = -int(column.min()), int(column.max() - column.min()) + 1
     outputs, rows, _, inputs = op.weights.shape
-    weights = np.zeros((outward, outputs, rows, kernel, inward, inputs), np.int8)
+    weights = np.zeros((outward, outputs, rows, kernel, inward, inputs), op.weights.dtype)
     weights[phase, :, :, column + before, place] = op.weights.transpose(2, 0, 1, 3)[tap]
     width = x.shape[2] // inward
     after = max(steps + kernel - 1 - before - width, 0)
@@ -207,7 +207,7 @@ def _rows_into_channels(node: Node[Conv]) -> Node:
     n, height, width, inputs = x.shape
     x = ir.transpose(ir.reshape(x, -1, stride, width, inputs), 0, 2, 1, 3)
     outputs, _, columns, _ = op.weights.shape
-    weights = np.zeros((outputs, kernel * stride, columns, inputs), np.int8)
+    weights = np.zeros((outputs, kernel * stride, columns, inputs), op.weights.dtype)
     weights[:, : span.extent : span.dilation] = op.weights
     weights = weights.reshape(outputs, kernel, stride, columns, inputs).transpose(0, 1, 3, 2, 4)
     op = replace(op, weights=weights.reshape(outputs, kernel, columns, -1), rows=Span(kernel))
@@ -220,7 +220,7 @@ def _stuffed(node: Node[Conv], axis: int, limits: Limits) -> Node:
     dilation = max(d for d in divisors(span.dilation) if d <= limits.dilation)
     gap = span.dilation // dilation
     kernel = (span.kernel - 1) * gap + 1
-    weights = np.zeros(ir.resized(op.weights.shape, axis, kernel), np.int8)
+    weights = np.zeros(ir.resized(op.weights.shape, axis, kernel), op.weights.dtype)
     weights.swapaxes(0, axis)[::gap] = op.weights.swapaxes(0, axis)
     span = replace(span, kernel=kernel, dilation=dilation)
     return replace(op.with_span(axis, span), weights=weights)(*node.inputs)

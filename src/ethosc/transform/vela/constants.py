@@ -47,7 +47,7 @@ def distinguish_weights(graph: ir.Graph) -> ir.Graph:
         lowest = INT8.min - min(int(weights.min()), 0)
         highest = INT8.max - max(int(weights.max()), 0)
         for offset in sorted(range(lowest, highest + 1), key=abs):
-            stored = (weights + np.int8(offset)).tobytes()
+            stored = (weights + offset).astype(np.int8).tobytes()
             first, biases = seen.setdefault(stored, ((offset, use), {}))
             if first == (offset, use) and biases.setdefault(scales, bias) == bias:
                 unchanged = offset == op.weight_zero_point

@@ -21,11 +21,11 @@ def _channels_last(x: Any) -> Any:
     return x.permute(0, *range(2, x.ndim), 1)
 
 
-def _each_axis(options: Any, field: str, rank: int = 2) -> list[int]:
+def each_axis(options: Any, field: str, rank: int = 2) -> list[int]:
     return [getattr(options, field.format(axis)) for axis in "DHW"[-rank:]]
 
 
-def _padding(
+def padding(
     node: TfliteNode, sizes: Sequence[int], extents: Sequence[int], strides: Sequence[int]
 ) -> list[int]:
     """The total for each axis. The greater half goes after."""
@@ -44,9 +44,9 @@ def _cropped(x: Any, starts: Sequence[int], sizes: Sequence[int]) -> Any:
 def _convolve(node: TfliteNode, x: Any, weight: Any, bias: Any) -> Any:
     """`weight` is in ATen's order."""
     rank, x = x.ndim - 2, _channels_first(x)
-    strides, gaps = (_each_axis(node.options, f, rank) for f in ("stride{}", "dilation{}Factor"))
+    strides, gaps = (each_axis(node.options, f, rank) for f in ("stride{}", "dilation{}Factor"))
     extents = [(kernel - 1) * gap + 1 for kernel, gap in zip(weight.shape[2:], gaps, strict=True)]
-    totals = _padding(node, x.shape[2:], extents, strides)
+    totals = padding(node, x.shape[2:], extents, strides)
     if any(total % 2 for total in totals):
         extra = [width for total in reversed(totals) for width in (0, total % 2)]
         x = call(aten.constant_pad_nd.default, x, extra, 0)
@@ -74,8 +74,8 @@ def conv_3d(node: TfliteNode, x: Any, weight: Any, bias: Any = None) -> Any:
 @converts("TRANSPOSE_CONV")
 def transposed_conv(node: TfliteNode, shape: Any, weight: Any, x: Any, bias: Any = None) -> Any:
     sizes, kernel = integers(shape)[1:3], weight.shape[1:3]
-    strides = _each_axis(node.options, "stride{}")
-    before = [total // 2 for total in _padding(node, sizes, kernel, strides)]
+    strides = each_axis(node.options, "stride{}")
+    before = [total // 2 for total in padding(node, sizes, kernel, strides)]
     axes = zip(sizes, x.shape[1:3], strides, kernel, before, strict=True)
     extra = [max(size - (n - 1) * stride - k + 2 * pad, 0) for size, n, stride, k, pad in axes]
     result = call(
@@ -103,20 +103,20 @@ def matmul(node: TfliteNode, a: Any, b: Any) -> Any:
 
 def _pooled(node: TfliteNode, x: Any, *, greatest: bool) -> Any:
     options, sizes = node.options, x.shape[1:3]
-    kernel, strides = [options.filterHeight, options.filterWidth], _each_axis(options, "stride{}")
-    totals = _padding(node, sizes, kernel, strides)
+    kernel, strides = [options.filterHeight, options.filterWidth], each_axis(options, "stride{}")
+    totals = padding(node, sizes, kernel, strides)
     axes = list(zip(sizes, totals, kernel, strides, strict=True))
     steps = [(size + total - k) // stride + 1 for size, total, k, stride in axes]
     if steps == [1, 1] and all(k - total // 2 >= size for size, total, k, _ in axes):
         return call(aten.amax.default if greatest else aten.mean.dim, x, [1, 2], True)
     # ATen pads both sides alike. One more after comes of ceil mode, or of one more step before.
     skipped = [total % 2 * (stride == 1) for _, total, _, stride in axes]
-    padding = [total // 2 + skip for total, skip in zip(totals, skipped, strict=True)]
+    before = [total // 2 + skip for total, skip in zip(totals, skipped, strict=True)]
     ceil_mode = any(total % 2 and stride > 1 for _, total, _, stride in axes)
     op, rest = (
         (aten.max_pool2d, (1, ceil_mode)) if greatest else (aten.avg_pool2d, (ceil_mode, False))
     )
-    result = call(op.default, _channels_first(x), kernel, strides, padding, *rest)
+    result = call(op.default, _channels_first(x), kernel, strides, before, *rest)
     return _channels_last(_cropped(result, skipped, steps))
 
 

@@ -15,54 +15,43 @@ from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts, qpa
 from ethosc.ir import INT16
 
 # The fixed point of the integer LSTM: a gate's sum, and the gate.
-_SUM, _GATE = QParams(2.0**-12, 0, INT16), QParams(2.0**-15, 0, INT16)
+GATE_SUM, GATE = QParams(2.0**-12, 0, INT16), QParams(2.0**-15, 0, INT16)
 # Positions among an LSTM's operands. Its gates come in the order input, forget, cell, output.
-_WEIGHTS, _RECURRENT, _PEEPHOLES, _BIASES, _PROJECTION, _HIDDEN, _CELL, _NORMS = (
-    1,
-    5,
-    9,
-    12,
-    16,
-    18,
-    19,
-    20,
-)
-_CELL_GATE = 2
+WEIGHTS, RECURRENT, PEEPHOLES, BIASES, PROJECTION, HIDDEN, CELL, NORMS = 1, 5, 9, 12, 16, 18, 19, 20
+CELL_GATE = 2
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return call(aten.linear.default, x, weight, bias)
 
 
-def _time_axis(node: TfliteNode, x: Any) -> int | None:
+def time_axis(node: TfliteNode, x: Any) -> int | None:
     return None if x.ndim == 2 else int(not node.options.timeMajor)
 
 
-def _steps(x: Any, axis: int | None) -> Any:
+def steps(x: Any, axis: int | None) -> Any:
     return [x] if axis is None else call(aten.unbind.int, x, axis)
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
 def lstm(node: TfliteNode, *operands: Any) -> Any:
-    if len(operands) <= _CELL or any(x is not None for x in operands[_NORMS:]):
+    if len(operands) <= CELL or any(x is not None for x in operands[NORMS:]):
         raise NotConverted("it has layer normalization, or is of the basic kind")
-    x, hidden, cell = operands[0], operands[_HIDDEN], operands[_CELL]
-    options, units, cell_quant = node.options, cell.shape[-1], node.quant(_CELL)
-    if cell_quant and any(x is not None for x in operands[_PEEPHOLES:_BIASES]):
+    x, hidden, cell = operands[0], operands[HIDDEN], operands[CELL]
+    options, units, cell_quant = node.options, cell.shape[-1], node.quant(CELL)
+    if cell_quant and any(x is not None for x in operands[PEEPHOLES:BIASES]):
         raise NotConverted("it is quantized, and has peepholes")
     if bool(cell_quant) != bool(node.quant(0)):
         raise NotConverted("only some of its operands are quantized")
-    total_quant, gate_quant = (_SUM, _GATE) if cell_quant else (None, None)
+    total_quant, gate_quant = (GATE_SUM, GATE) if cell_quant else (None, None)
     # The gates that take a sigmoid lie together. A missing input gate is 1 less the forget gate.
-    gates = [n for n in (0, 1, 3, _CELL_GATE) if operands[_WEIGHTS + n] is not None]
+    gates = [n for n in (0, 1, 3, CELL_GATE) if operands[WEIGHTS + n] is not None]
     weight, recurrent = (
-        torch.cat([operands[at + n] for n in gates]) for at in (_WEIGHTS, _RECURRENT)
+        torch.cat([operands[at + n] for n in gates]) for at in (WEIGHTS, RECURRENT)
     )
-    bias = torch.cat(
-        [node.bias(operands[_BIASES + n], _BIASES + n, 0, _WEIGHTS + n) for n in gates]
-    )
-    peepholes = dict(zip((0, 1, 3), operands[_PEEPHOLES:_BIASES], strict=True))
-    projection, axis = operands[_PROJECTION : _PROJECTION + 2], _time_axis(node, x)
+    bias = torch.cat([node.bias(operands[BIASES + n], BIASES + n, 0, WEIGHTS + n) for n in gates])
+    peepholes = dict(zip((0, 1, 3), operands[PEEPHOLES:BIASES], strict=True))
+    projection, axis = operands[PROJECTION : PROJECTION + 2], time_axis(node, x)
     inner = node.graph.tensors[node.operator.intermediates[4]] if cell_quant else None
     inner_quant = qparams(tflite_model.Encoding.of(inner)) if inner else None
 
@@ -75,7 +64,7 @@ def lstm(node: TfliteNode, *operands: Any) -> Any:
         return call(aten.sigmoid.default, part(total, gate) + cell * peepholes[gate])
 
     results = []
-    for driven in _steps(rounded(_linear(x, weight, bias), total_quant), axis):
+    for driven in steps(rounded(_linear(x, weight, bias), total_quant), axis):
         total = rounded(driven + rounded(_linear(hidden, recurrent), total_quant), total_quant)
         sums = total.narrow(1, 0, (len(gates) - 1) * units)
         together = rounded(call(aten.sigmoid.default, sums), gate_quant)
@@ -83,14 +72,14 @@ def lstm(node: TfliteNode, *operands: Any) -> Any:
         admit = (
             opened(total, 0, cell, together) if 0 in gates else rounded(forget * -1 + 1, gate_quant)
         )
-        new = rounded(node.activated(part(total, _CELL_GATE)), gate_quant)
+        new = rounded(node.activated(part(total, CELL_GATE)), gate_quant)
         cell = rounded(forget * cell, cell_quant) + rounded(admit * new, cell_quant)
         cell = rounded(_clipped(cell, options.cellClip), cell_quant)
         hidden = opened(total, 3, cell, together) * rounded(node.activated(cell), gate_quant)
         if projection[0] is not None:
             hidden = _clipped(_linear(rounded(hidden, inner_quant), *projection), options.projClip)
-        results.append(hidden := rounded(hidden, node.quant(_HIDDEN)))
-    node.updates = {_HIDDEN: hidden, _CELL: cell}
+        results.append(hidden := rounded(hidden, node.quant(HIDDEN)))
+    node.updates = {HIDDEN: hidden, CELL: cell}
     return hidden if axis is None else stack(results, axis)
 
 
@@ -100,8 +89,8 @@ def _clipped(x: Any, limit: float) -> Any:
 
 @converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
 def rnn(node: TfliteNode, x: Any, weight: Any, recurrent: Any, bias: Any, hidden: Any) -> Any:
-    results, axis = [], _time_axis(node, x)
-    for driven in _steps(_linear(x, weight, bias), axis):
+    results, axis = [], time_axis(node, x)
+    for driven in steps(_linear(x, weight, bias), axis):
         results.append(hidden := node.activated(driven + _linear(hidden, recurrent)))
     node.updates = {4: hidden}
     return hidden if axis is None else stack(results, axis)

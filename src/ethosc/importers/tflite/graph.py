@@ -133,8 +133,9 @@ class Importer:
 
     def _entering(self, tensor: Any, name: str, role: str) -> Call:
         encoding, scope = Encoding.of(tensor), Scope(Origin(op=f"{role} {name}"))
+        shape, dtype = tuple(tensor.shape), real_dtype(encoding)
         return Call(
-            INPUT, (), {}, tuple(tensor.shape), real_dtype(encoding), name, scope, qparams(encoding),
+            INPUT, (), {}, shape, dtype, name, scope, qparams(encoding),
             unsigned=role == "input" and is_unsigned(encoding),
         )  # fmt: skip
 

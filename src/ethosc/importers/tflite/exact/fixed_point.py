@@ -57,7 +57,7 @@ def divided_by(count: int, zero_point: int, dtype: DType) -> Requant:
 
 @dataclass(frozen=True)
 class Word:
-    """An int32 tensor. Sums and products saturate."""
+    """An int32 tensor. Nothing may overflow, since what the U85 then does is not known."""
 
     node: Node
 
@@ -138,7 +138,8 @@ def half_reciprocal(x: Word) -> Word:
     estimate = (x @ round(-32 / 17 * one)) + round(48 / 17 * one)
     for _ in range(3):
         estimate += (estimate @ (one - estimate @ x)).times(4)
-    return estimate + estimate
+    # It reaches 0.5 at most, and twice that is one more than the largest word.
+    return estimate + estimate.minimum((ONE >> 1) - 1)
 
 
 def exp_of_negative(x: np.ndarray) -> np.ndarray:

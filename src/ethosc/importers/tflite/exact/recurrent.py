@@ -111,7 +111,7 @@ def svdf(node: TfliteNode, x: Any, features: Any, taps: Any, bias: Any, state: A
     def filtered(window: Value) -> Node:
         rows = window.reshape(batch, units, -1).move_axis(1, 2).reshape(1, batch, -1, units)
         weights = constant(node, 2).reshape(units, 1, -1, 1)
-        offsets = constant(node, 3) if node.has(3) else None
+        offsets = constant(node, 3) if node.has(3) else np.zeros(units, np.int64)
         scaling = requant(ratio(quant, 2, out), out.zero_point, out.dtype)
 
         def convolved(weights: np.ndarray, offsets: np.ndarray | None, scaling: Requant) -> Node:
@@ -122,8 +122,13 @@ def svdf(node: TfliteNode, x: Any, features: Any, taps: Any, bias: Any, state: A
             return convolved(weights, offsets, scaling)
         # The NPU's weights have 8 bits, so each byte of these has a filter of its own.
         whole = Requant.unit(INT32, bits=ir.conv_multiplier_bits(INT16))
-        high = Word(convolved(weights >> 8, None, whole)).times(256)
-        return ir.Rescale(0, scaling)((high + Word(convolved(weights & 255, offsets, whole))).node)
+        high = Word(convolved(weights >> 8, None, whole))
+        low = Word(convolved(weights & 255, offsets, whole))
+        # The kernel's own sum would overflow beyond this, where the result has long saturated.
+        room = INT32.max - ((weights & 255).sum(2).max() << 15) - np.abs(offsets).max()
+        if np.abs(weights >> 8).sum(2).max() << 23 > room:
+            high = high.clipped(-int(room >> 8), int(room >> 8))
+        return ir.Rescale(0, scaling)((high.times(256) + low).node)
 
     earlier = state.reshape(batch, filters, memory).narrow(2, 1, memory - 1)
     window = rounded(cat([earlier, in_integers(newest, quant, (x, x_quant))], 2), quant)

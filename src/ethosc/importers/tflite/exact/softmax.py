@@ -116,12 +116,14 @@ def _softmax_int16(x: Value, scale: float) -> Node:
 
 @kernel("LOG_SOFTMAX")
 def log_softmax(node: TfliteNode, out: QParams, x: Value) -> Node:
-    if x.dtype is not INT8 or x.shape[-1] >= 1 << _SUM_BITS:
+    if x.dtype is not INT8 or x.shape[-1] >= 1 << _SUM_BITS - 1:
         raise Inexact
     index, (differences, counts) = _below_greatest(x, _AS_INDEX), _differences(x.quant.scale)
     total = (_exponentials(index, x.quant.scale) >> _SUM_BITS).total()
     # How far each result is below zero. Its levels have four bits of fraction.
-    depth = Word.looked_up(index, np.where(counts, -differences, ONE - 1)) + _logarithm(total)
+    depth = Word.looked_up(
+        index, np.where(counts, -differences, ONE).clip(0, ONE >> 1)
+    ) + _logarithm(total)
     return (0 - (depth >> 22)).stored(INT8, INT8.max)
 
 
@@ -136,11 +138,7 @@ def _logarithm(total: Word) -> Word:
 
     root, fourth_root = fraction(0.5**0.5), 2**0.25
     spare, lower_spare = (x.leading_zeros() - 1 for x in (total, total @ root))
-    rest = (
-        ((total << spare) @ root)
-        .times(2)
-        .minimum(total.times(Word(ir.scalar(1, total.node)) << lower_spare))
-    )
+    rest = ((total << spare) @ root).minimum(total << lower_spare - 1).times(2)
     quarters = (4 * _SUM_BITS - 3 - spare.times(4)).maximum(
         4 * _SUM_BITS - 1 - lower_spare.times(4)
     )

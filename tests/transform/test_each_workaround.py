@@ -223,6 +223,12 @@ def break_chain():
 
 
 @case
+def copy_dilated_slice():
+    rows = ir.narrow(tensor(1, 14, 12, 8), 1, 2, 12)
+    return Case([summed(rows, 0.005, INT8, span=Span(3, dilation=3))])
+
+
+@case
 def copy_shared_slice():
     part = ir.narrow(tensor(1, 1, 8, 5), 3, 0, 3)
     product = ir.MatMul((0, 0), 0, Requant.of(0.005, 0, INT8))
@@ -297,3 +303,10 @@ def test_a_sum_reads_its_cast_in_the_shape_that_was_written():
     cast = rescale(ir.reshape(ir.Copy()(x), 1, 1, 1, 8), 1, INT32)
     sums = ir.SumChannels(Requant.unit(INT32))(ir.reshape(cast, *x.shape))
     Case([ir.Add((1, 1), (0, 0), Requant.unit(INT32))(sums, other)], U85).run(work_around)
+
+
+def test_equal_weights_that_leave_no_room_for_a_zero_point():
+    x, out = tensor(1, 4, 4, 2), Requant.of(0.005, 0, INT8)
+    weights = np.array([-128, 127], np.int8).reshape(1, 1, 1, 2)
+    convs = [ir.Conv(Span(), Span(), weights, np.full(1, n), 1, 0, out)(x) for n in (0, 999, -999)]
+    Case(convs).run(work_around)

@@ -18,7 +18,7 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import Node, Shape
 from ethosc.transform.shapes import merge_transpose
-from ethosc.transform.strides import Layout
+from ethosc.transform.strides import Factor, Layout
 
 
 @dataclass(frozen=True)
@@ -223,19 +223,51 @@ def _window(op: ir.Window, node: Node, memory: Relayouts, x: View) -> View:
     """A pointwise op takes its pixels in any order, and a dense one its channels."""
     channels = [pair for pair in x.layout.memory if pair[0] == 3]
     any_channels = isinstance(op, ir.Conv) and op.groups == 1
+    order, shape = x.layout, x.shape
+    pixels = [pair for pair in order.memory if pair[0] != 3]
     if op.rows == op.columns == ir.Span():
-        order = x.layout
-        pixels = [pair for pair in order.memory if pair[0] != 3]
         sizes = [factor.size for _, factor in pixels]
         shape = (1, math.prod(sizes[:-1]), math.prod(sizes[-1:]), x.shape[3])
         if x.base.rank == 4 and x.base.shape[3] == x.shape[3]:
-            shape = x.base.shape  # type: ignore[assignment]
-        result = order.with_axis(3, node.shape[3], len(pixels))
+            shape = x.base.shape
+    elif gaps := _interleaving(op, pixels):
+        for axis, gap in gaps.items():
+            op = op.with_span(axis, _dilated(op.span(axis), gap))
+        shape = (shape[0] // (gaps[1] * gaps[2]), shape[1] * gaps[1], shape[2] * gaps[2], shape[3])
     else:
         order = Layout((*Layout.contiguous(x.shape).axes[:3], x.layout.axes[3]))
         pixels = [pair for pair in order.memory if pair[0] != 3]
-        shape, result = x.shape, Layout.contiguous(node.shape)  # type: ignore[assignment]
     layout = order.packed(pixels + (channels if any_channels else [(3, f) for f in order.axes[3]]))
     if isinstance(op, ir.Conv) and len(layout.axes[3]) > 1:
         op = replace(op, weights=op.weights[..., np.argsort(layout.offsets(3))])
+    result = layout.with_axis(3, node.shape[3], len(layout.without([3]).memory))
+    for axis in 1, 2:
+        if node.shape[axis] != x.shape[axis]:
+            result = result.with_axis(axis, node.shape[axis], result.position(axis))
     return View(op(memory.stored(x, layout, shape)), result)
+
+
+def _interleaving(op: ir.Window, pixels: list[tuple[int, Factor]]) -> dict[int, int] | None:
+    """How many items of the batch take turns in memory along the rows, and along the columns.
+
+    A window over such items is one dilated window over the tensor as it is stored. This undoes
+    SPACE_TO_BATCH and BATCH_TO_SPACE, which converters put around a dilated convolution.
+    """
+    gaps, axes = {0: 1, 1: 1, 2: 1}, [0]
+    for axis, factor in pixels:
+        if axis:
+            axes.append(axis)
+        else:
+            gaps[axes[-1]] *= factor.size
+    del gaps[0]
+    in_order = axes == sorted(set(axes))
+    # An axis of one element has no place in memory, so padding must not make it longer.
+    stays_flat = all(axis in axes or op.span(axis).steps(1) == 1 for axis in gaps)
+    unstrided = all(op.span(axis).stride == 1 for axis, gap in gaps.items() if gap > 1)
+    return gaps if max(gaps.values()) > 1 and in_order and stays_flat and unstrided else None
+
+
+def _dilated(span: ir.Span, gap: int) -> ir.Span:
+    return replace(
+        span, dilation=span.dilation * gap, before=span.before * gap, after=span.after * gap
+    )

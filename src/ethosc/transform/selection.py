@@ -54,10 +54,10 @@ class _Selector:
             sources = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in node.inputs)
             raise NoForm(f"the NPU cannot do this {kind.__name__} of {sources}")
         name = self.choose(node, names) if len(names) > 1 else names[0]
-        if name == NATIVE:
+        result = forms[name]().attribute(node.origin)
+        if result is node:
             self.legal.add(node)
             return node
-        result = forms[name]().attribute(node.origin)
         ir.require((result.shape, result.dtype) == (node.shape, node.dtype), f"{name} is mistyped")
         return self.subgraph(
             (result,), settled | {kind} if NATIVE in forms else settled, depth + 1

@@ -7,9 +7,18 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from ethosc.ir import Shape
 
 Key = TypeVar("Key", bound=Hashable)
+FEW_SLICES = 8
+"""Positions that lie in at most this many runs are best copied with a slice for each run."""
+
+
+def count_runs(positions: np.ndarray) -> int:
+    """How many runs of consecutive numbers they form."""
+    return 1 + int(np.count_nonzero(np.diff(positions) != 1))
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -10,10 +10,12 @@ import numpy as np
 from ethosc import ir
 from ethosc.ir import INT8, Node
 from ethosc.transform.rewrite import Rules, Uses
+from ethosc.transform.shapes import FEW_SLICES, count_runs
 from ethosc.transform.vela.folding import rescale_each_part
 
 simplify = Rules()
 LEVELS = np.arange(-128, 128, dtype=np.int8)
+MAX_PICKING_WEIGHTS = 1 << 17
 
 
 @simplify.rule(ir.Op)
@@ -158,6 +160,26 @@ def pad_within_conv(node: Node[ir.Conv], uses: Uses) -> Node | None:
     return op(*padded.inputs)
 
 
+@absorb.rule(ir.Slice)
+def crop_within_window(node: Node[ir.Slice], uses: Uses) -> Node | None:
+    """slice(window(x)) -> window(x) with less padding, if that is all that the slice undoes."""
+    (y,) = node.inputs
+    activation = y if isinstance(y.op, ir.Clamp | ir.Table) and uses(y) == 1 else None
+    window = (y.inputs[0] if activation else y).match(ir.Window)
+    if not window or uses(window) > 1 or node.shape[::3] != window.shape[::3]:
+        return None
+    op, (x,) = window.op, window.inputs
+    for axis in 1, 2:
+        span = op.span(axis)
+        before = span.before - node.op.start[axis] * span.stride
+        after = span.after - (y.shape[axis] - node.op.start[axis] - node.shape[axis]) * span.stride
+        if min(before, after) < 0:
+            return None
+        op = op.with_span(axis, replace(span, before=before, after=after))
+    result = op(x).attribute(window.origin)
+    return activation.op(result).attribute(activation.origin) if activation else result
+
+
 @absorb.rule(ir.Transpose)
 def pad_after_transpose(node: Node[ir.Transpose], uses: Uses) -> Node | None:
     """Moves a pad toward the convolution that may absorb it."""
@@ -193,3 +215,16 @@ def take_within_conv(node: Node[ir.Conv], uses: Uses) -> Node | None:
     weights = np.zeros((*op.weights.shape[:3], x.shape[3]), op.weights.dtype)
     weights[..., channels] = op.weights
     return replace(op, weights=weights)(x)
+
+
+@absorb.rule(ir.Rescale)
+def rescale_while_picking(node: Node[ir.Rescale], uses: Uses) -> Node | None:
+    """Scattered channels are best picked by a convolution, which can then rescale them too."""
+    taken = node.inputs[0].match(ir.Take)
+    if not taken or uses(taken) > 1 or (taken.rank, taken.op.axis, taken.dtype) != (4, 3, INT8):
+        return None
+    x, channels = taken.inputs[0], taken.op.indices
+    if count_runs(channels) <= FEW_SLICES or x.shape[3] * len(channels) > MAX_PICKING_WEIGHTS:
+        return None
+    matrix = channels[:, None] == np.arange(x.shape[3])
+    return ir.Conv.pointwise(matrix, node.op.zero_point, node.op.out)(x)

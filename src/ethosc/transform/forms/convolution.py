@@ -13,13 +13,15 @@ from ethosc import ir
 from ethosc.ir import INT8, INT32, Conv, Node, Requant, Span
 from ethosc.target import Limits
 from ethosc.transform.forms import windows
-from ethosc.transform.forms.registry import Form, forms, native
+from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.shapes import ceil_div, divisors, grid
+from ethosc.transform.vela.restrictions import has_empty_phase, has_wide_dilation
 
 # Spreading grouped weights over all channels is tried up to this many of them.
 MAX_DENSE_CHANNELS = 128
 MAX_FOLDED_WEIGHTS = 1 << 17
 MAX_GROUPS = 64
+MAX_PHASES = 256
 
 
 def _weights_fit(op: Conv, limits: Limits) -> bool:
@@ -35,6 +37,24 @@ def conv_is_native(node: Node[Conv], limits: Limits) -> bool:
     return plain and windows.is_ready(node, limits) and _weights_fit(op, limits)
 
 
+@legal(Conv)
+def conv_is_legal(node: Node[Conv], limits: Limits) -> bool:
+    return conv_is_native(node, limits) or _runs_in_phases(node, limits)
+
+
+def _runs_in_phases(node: Node[Conv], limits: Limits) -> bool:
+    """Vela splits a wide dilation into an operation for each phase of the rows and columns.
+
+    Each reads and writes its own pixels where they lie, so nothing is copied.
+    """
+    op, (x,) = node.op, node.inputs
+    if not has_wide_dilation(node) or op.rows.dilation * op.columns.dilation > MAX_PHASES:
+        return False
+    if x.shape[0] > 1 or op.rows.stride > 1 or op.columns.stride > 1 or has_empty_phase(node):
+        return False
+    return conv_is_native(node, replace(limits, dilation=MAX_PHASES))
+
+
 @forms(Conv)
 def conv_forms(node: Node[Conv], limits: Limits) -> Iterator[Form]:
     if not windows.is_exact(node):
@@ -46,6 +66,8 @@ def conv_forms(node: Node[Conv], limits: Limits) -> Iterator[Form]:
             yield from _faster(node, limits)
     else:
         yield from _within_limits(node, limits)
+        if _runs_in_phases(node, limits):
+            yield "phases", lambda: node
 
 
 def _ungrouped(node: Node[Conv]) -> Iterator[Form]:

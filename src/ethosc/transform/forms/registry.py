@@ -1,6 +1,7 @@
 """A form is a subgraph that computes exactly what one node does, and is nearer to the chip.
 
 Its nodes need not be legal themselves: they get forms in turn. Forms are offered best guess first.
+A form that returns the node itself leaves it for Vela to take apart.
 """
 
 from __future__ import annotations

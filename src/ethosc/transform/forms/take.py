@@ -12,7 +12,7 @@ from ethosc.ir import INT32, Node, Requant
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.repeats import repeat_factor
-from ethosc.transform.shapes import ceil_div
+from ethosc.transform.shapes import FEW_SLICES, ceil_div, count_runs
 from ethosc.transform.vela.restrictions import slices_five_axes
 
 # Each run is one copy on the NPU. Many are a last resort, and too many would not fit in flash.
@@ -42,17 +42,17 @@ def _period(indices: np.ndarray) -> tuple[int, int] | None:
 def take_forms(node: Node[ir.Take], limits: Limits) -> Iterator[Form]:
     x, axis, indices = node.inputs[0], node.op.axis, node.op.indices
     outer, length, inner = ir.around(x.shape, axis)
-    count = 1 + int(np.count_nonzero(np.diff(indices) != 1))
+    count = count_runs(indices)
     narrow = x.dtype is not INT32
     offers: list[Form] = []
-    if count <= FEW_RUNS // 8:
+    if count <= FEW_SLICES:
         offers.append(("runs", partial(_by_runs, node)))
     if count > 2 and (period := _period(indices)):
         if len(_runs(indices[: period[0]])) <= FEW_RUNS:
             offers.append(("periodic", partial(_periodic, node, *period)))
         if factor := repeat_factor(node):
             offers += _repeats(node, factor, limits)
-    if length == 1 and count > FEW_RUNS // 8:
+    if length == 1 and count > FEW_SLICES:
         offers.append(("doubling", partial(_doubling, node)))
     if narrow and length > 1 and np.array_equal(indices, np.arange(length)[::-1]):
         if inner > 1 and max(outer, length, inner) <= limits.axis:
@@ -66,7 +66,7 @@ def take_forms(node: Node[ir.Take], limits: Limits) -> Iterator[Form]:
         and (inner < limits.brick or count > FEW_RUNS)
     ):
         offers.append(("matrix", partial(_by_matrix, node)))
-    if FEW_RUNS // 8 < count <= (FEW_RUNS if offers else MAX_RUNS):
+    if FEW_SLICES < count <= (FEW_RUNS if offers else MAX_RUNS):
         offers.append(("runs", partial(_by_runs, node)))
     if not offers and len(indices) > 1:
         offers.append(("halves", partial(_halves, node)))
@@ -114,7 +114,7 @@ def _repeats(node: Node[ir.Take], factor: int, limits: Limits) -> Iterator[Form]
     if x.dtype is not INT32 and limits.upscales((1, outer, length, inner), 1, factor):
         flat = ir.reshape(x, 1, outer, length, inner)
         yield "resize", lambda: ir.reshape(ir.Repeat(1, factor)(flat), *node.shape)
-    if factor > FEW_RUNS // 8:
+    if factor > FEW_SLICES:
         rows = ir.reshape(x, outer * length, 1, inner)
         yield "each alone", lambda: ir.reshape(ir.take(rows, 1, [0] * factor), *node.shape)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ethosc import ir
 from ethosc.errors import VelaError
 from ethosc.ir import INT8, Node
+from ethosc.target import Limits
 from ethosc.transform.rewrite import mapped
 
 
@@ -52,6 +53,15 @@ def distinguish_weights(graph: ir.Graph) -> ir.Graph:
             if first == (offset, use) and biases.setdefault(scales, bias) == bias:
                 unchanged = offset == op.weight_zero_point
                 return node if unchanged else replace(op, weight_zero_point=offset)(*node.inputs)
-        raise VelaError("Vela would confuse this layer with others that have the same weights")
+        return distinct(_with_idle_tap(op)(*node.inputs))
 
     return mapped(graph, distinct)
+
+
+def _with_idle_tap(op: ir.Conv) -> ir.Conv:
+    """Where the weights leave no room for another zero point, a column of zeros sets them apart."""
+    span = op.columns
+    if op.rows.extent * (span.extent + span.dilation) > Limits.conv_area:
+        raise VelaError("Vela would confuse this layer with others that have the same weights")
+    wider = replace(span, kernel=span.kernel + 1, after=span.after + span.dilation)
+    return replace(op, columns=wider, weights=np.pad(op.weights, ((0, 0), (0, 0), (0, 1), (0, 0))))

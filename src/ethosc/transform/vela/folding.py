@@ -9,6 +9,7 @@ from ethosc.ir import Node
 from ethosc.transform.rewrite import Uses
 from ethosc.transform.vela.common import with_copies
 from ethosc.transform.vela.rescales import rescales_operands_apart, rescales_result_apart
+from ethosc.transform.vela.restrictions import has_wide_dilation
 
 
 def keep_outputs(graph: ir.Graph) -> ir.Graph:
@@ -24,6 +25,11 @@ def copy_slices(node: Node, uses: Uses) -> Node | None:
     # MATMUL's second operand is transposed first, which copies it anyway.
     read = ir.past_reshape(node.inputs[0]) if node.match(ir.MatMul) else None
     return with_copies(node, lambda x: x.match(ir.Slice) and read in (None, x))
+
+
+def copy_dilated_slice(node: Node[ir.Conv], uses: Uses) -> Node | None:
+    """Vela also forgets the slice when it splits a wide dilation into phases."""
+    return copy_slices(node, uses) if has_wide_dilation(node) else None
 
 
 def copy_shared_slice(node: Node[ir.MatMul], uses: Uses) -> Node | None:

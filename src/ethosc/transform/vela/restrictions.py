@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ethosc import ir
 from ethosc.ir import Node
+from ethosc.target import Limits
 
 
 def broadcasts_both_operands(node: Node) -> bool:
@@ -21,3 +22,13 @@ def rounds_product_twice(node: Node) -> bool:
     """Vela asks for double rounding, which differs from TOSA's once a shift is over 31."""
     op = node.op
     return isinstance(op, ir.Mul) and node.inputs[0].dtype is ir.INT32 and op.out.shift[0] - 30 > 31
+
+
+def has_wide_dilation(node: Node[ir.Conv]) -> bool:
+    """The NPU cannot dilate this far, so Vela splits the convolution into one for each phase."""
+    return max(node.op.rows.dilation, node.op.columns.dilation) > Limits.dilation
+
+
+def has_empty_phase(node: Node[ir.Conv]) -> bool:
+    """Where the input is shorter than the dilation, Vela writes an operation with no input."""
+    return any(node.inputs[0].shape[axis] < node.op.span(axis).dilation for axis in (1, 2))

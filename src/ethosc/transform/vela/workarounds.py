@@ -36,6 +36,7 @@ WORKAROUNDS = (
         folding.copy_slices,
         (ir.MatMul, ir.SumChannels, ir.Reverse, ir.Resize, ir.MinAlong, ir.Gather, ir.Scatter),
     ),
+    Workaround(folding.copy_dilated_slice, (ir.Conv,)),
     Workaround(folding.copy_shared_slice, (ir.MatMul,)),
     Workaround(folding.copy_before_rescale, (ir.Rescale, ir.Add)),
     Workaround(folding.copy_joined, (ir.Concat, ir.Pad)),

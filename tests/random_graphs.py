@@ -124,6 +124,27 @@ def take(d, x):
     return ir.take(x, axis, d.r.choice(choices))
 
 
+@step(1)
+def shuffle(d, x):
+    """Channels in groups: interleaved, or one of each group, or a run of them."""
+    ir.require(x.shape[-1] % (groups := d.r.choice([2, 2, 3, 4])) == 0, "the groups are unequal")
+    split = ir.reshape(x, -1, *d.r.sample([groups, x.shape[-1] // groups], 2))
+    axis = d.r.choice([1, 2])
+    one = ir.narrow(split, axis, d.r.randrange(split.shape[axis]), 1)
+    return ir.reshape(d.r.choice([ir.transpose(split, 0, 2, 1), one]), *x.shape[:-1], -1)
+
+
+@step(1)
+def join_channels(d, x):
+    others = [y for y in d.nodes if (y.shape[:-1], y.dtype) == (x.shape[:-1], x.dtype)]
+    return ir.concat(d.r.sample([x, d.r.choice(others)], 2), x.rank - 1)
+
+
+@step(1)
+def pointwise(d, x):
+    return convolution(d, x, (Span(), Span()))
+
+
 @step(3)
 def clamp(d, x):
     if x.dtype is INT32:
@@ -169,12 +190,16 @@ def binary(d, x):
 
 
 @step(3)
-def convolution(d, x):
+def convolution(d, x, spans=None):
     x = pixels(x)
-    spans = d.r.choice([(Span(), Span()), tuple(map(d.span, x.shape[1:3]))])
+    spans = spans or d.r.choice([(Span(), Span()), tuple(map(d.span, x.shape[1:3]))])
     groups = d.r.choice([1, 1, x.shape[3]])
     outputs = groups if groups > 1 else d.r.choice([1, 5, 16, 24])
     weights = d.levels((outputs, *(s.kernel for s in spans), x.shape[3] // groups), INT8)
+    if d.r.random() < 0.3:
+        # Pruning leaves outputs that are constant, and inputs that nothing reads.
+        weights[d.numbers.random(outputs) < 0.3] = 0
+        weights[..., d.numbers.random(weights.shape[3]) < 0.4] = 0
     fixed = *spans, weights, d.levels(outputs, INT16).astype(int), groups, d.zero_point(x.dtype)
     bits = ir.conv_multiplier_bits(x.dtype)
     twice = d.r.random() < 0.3
@@ -184,6 +209,32 @@ def convolution(d, x):
         return ir.Conv(*fixed, out)(x)
 
     return d.scaled(make, x.dtype, channels=outputs, bits=bits, plain=True)
+
+
+@step(1)
+def dilated(d, x):
+    """With no stride, Vela can be left to split a wide dilation."""
+    spans = []
+    for _ in range(2):
+        kernel, dilation = d.r.choice([2, 3, 3]), d.r.choice([1, 2, 3, 4, 6])
+        widths = (d.r.choice([0, 1, dilation, dilation]) for _ in range(2))
+        spans.append(Span(kernel, 1, dilation, *widths))
+    return convolution(d, x, spans)
+
+
+@step(1)
+def in_blocks(d, x):
+    """SPACE_TO_BATCH, a window, and BATCH_TO_SPACE."""
+    x, (down, across) = pixels(x), (d.r.choice([1, 2, 3]) for _ in range(2))
+    for axis, size in (1, down), (2, across):
+        x = ir.pad(x, axis, 0, -x.shape[axis] % size, 0)
+    n, height, width, c = x.shape
+    x = ir.reshape(x, n, height // down, down, width // across, across, c)
+    x = ir.reshape(ir.transpose(x, 2, 4, 0, 1, 3, 5), -1, height // down, width // across, c)
+    y = d.r.choice([convolution, convolution, max_pool])(d, x)
+    _, height, width, c = y.shape
+    y = ir.transpose(ir.reshape(y, down, across, n, height, width, c), 2, 3, 0, 4, 1, 5)
+    return ir.reshape(y, n, height * down, width * across, c)
 
 
 @step(1)
@@ -233,6 +284,9 @@ THEMES = [
     [binary, binary, rescale, round_trip, reshape, convolution, max_pool],
     [rescale, rescale, rescale, reshape, binary, table, max_pool, narrow, concat],
     [convolution, convolution, binary, table, max_pool, narrow, narrow],
+    [dilated, dilated, in_blocks, convolution, narrow, concat, table, pad, rescale, binary],
+    [pointwise, pointwise, pointwise, shuffle, shuffle, join_channels, rescale, binary, clamp],
+    [pointwise, pointwise, convolution, take, narrow, join_channels, table, reduction, pad],
     [gather, binary, convolution, concat, reshape, table],
 ]
 

@@ -14,6 +14,7 @@ from ethosc import ir
 from ethosc.ir import Node
 from ethosc.target import Limits
 from ethosc.transform.adds import adds_as_convolutions
+from ethosc.transform.channels import order_channels, pick_by_weights
 from ethosc.transform.rewrite import mapped, rewired
 
 Variant = Callable[[ir.Graph], ir.Graph]
@@ -24,11 +25,18 @@ MAX_STEPS = 8
 
 
 def variants(limits: Limits) -> list[Variant]:
-    found: list[Variant] = [compute_pieces, longest_first]
+    found: list[Variant] = [pick_by_weights, order_channels, _ordered_pieces]
+    found += [compute_pieces, longest_first]
     if not limits.fast_adds:
         # Both operands and the sum are in SRAM at once, which smaller adds can afford.
         found += [partial(_adds_up_to, share=share) for share in (0.5, 1)]
     return found
+
+
+def _ordered_pieces(graph: ir.Graph) -> ir.Graph:
+    """Each reader gets just its own channels, and those are computed straight into their place."""
+    ordered = order_channels(graph, narrow=True)
+    return graph if ordered is graph else compute_pieces(ordered)
 
 
 def _adds_up_to(graph: ir.Graph, share: float) -> ir.Graph:

@@ -1,4 +1,7 @@
-"""Runs ONNX's own backend node tests through the importer. As a script, it prints the counts."""
+"""Runs ONNX's own backend node tests through the importer.
+
+As a script, it prints the counts, and writes the list of refused cases that the tests hold it to.
+"""
 
 import collections
 from pathlib import Path
@@ -11,12 +14,13 @@ from onnx import numpy_helper
 from ethosc.data.samples import SampleReader
 from ethosc.errors import Error
 from ethosc.importers.onnx import files, to_model
-from ethosc.importers.onnx.capture import DependsOnInputsError
+from ethosc.importers.onnx.capture import DependsOnInputsError, NodeError
 from ethosc.importers.onnx.inputs import resolve
 
 FOLDER = Path(onnx.__file__).parent / "backend/test/data/node"
 # An `expanded` case is another case again, with the op's definition in place of the op.
 CASES = sorted(x.name for x in FOLDER.iterdir() if "_expanded" not in x.name)
+REFUSED = Path(__file__).parent / "importers/onnx/refused_node_cases.txt"
 DIFFERENT = {
     **{
         f"test_qlinearmatmul_{rank}_int8_{scale}": "ONNX Runtime saturates; the case wraps around"
@@ -27,6 +31,7 @@ DIFFERENT = {
         f"test_resize_downsample_scales_{mode}_align_corners": "ONNX Runtime aligns whole pixels"
         for mode in ("linear", "cubic")
     },
+    "test_maxunpool_export_with_output_shape": "ONNX Runtime counts indices in the output's shape",
     **{
         f"test_top_k_same_values{form}": "equal values may come in any order"
         for form in ("", "_2d", "_largest")
@@ -76,6 +81,8 @@ def outcome(name):
     for weights in (False, True) if len(arrays) > 1 else (False,):
         try:
             results = run_imported(model, arrays, weights)
+        except NodeError:
+            raise  # Every case is valid, so this is a fault in a converter.
         except Error as error:
             reasons.append(str(error))
             continue
@@ -98,12 +105,14 @@ def _compare(name, result, wanted):
 
 
 if __name__ == "__main__":
-    counts, ops = collections.Counter(), set()
+    counts, ops, refused = collections.Counter(), set(), []
     for name in CASES:
         found, reason = (set(), DIFFERENT[name]) if name in DIFFERENT else outcome(name)
         counts[kind := "different" if name in DIFFERENT else "refused" if reason else "right"] += 1
+        refused += [name] * (kind == "refused")
         if reason:
             print(f"{kind} {name}: {reason}")
         else:
             ops |= found
+    REFUSED.write_text("\n".join([f"# onnx {onnx.__version__}", *refused, ""]))
     print(f"onnx {onnx.__version__}: {len(CASES)} cases, {dict(counts)}, {len(ops)} ops")

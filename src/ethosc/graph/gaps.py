@@ -20,14 +20,19 @@ from ethosc.graph.model import INPUT, Call, Model, aten, leaves
 from ethosc.graph.qparams import QParams
 from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
-from ethosc.graph.traits import Trait
+from ethosc.graph.traits import Trait, overloads
 from ethosc.ir import INT16
 
 # A range from data is made this many times wider, for inputs that the data did not have.
 HEADROOM = 4.0
 _GRID = 4097
 _MULTILINEAR = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.addcmul.default)
-_MEANS = (aten.mean.dim, aten.upsample_bilinear2d.default, aten.upsample_linear1d.default)
+# Each result of these lies between values of its operands, or between those and zero.
+_BETWEEN = overloads(
+    aten.clone, aten.where, aten.mean, aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d,
+    aten.adaptive_avg_pool2d, aten.upsample_linear1d, aten.upsample_bilinear2d,
+    aten.upsample_trilinear3d, aten.embedding,
+)  # fmt: skip
 
 Bounds = tuple[float, float]
 
@@ -112,10 +117,7 @@ def _bounds_of(call: Call, known: dict[Call, Bounds], structure: Structure) -> B
     if (source := structure.source.get(call)) and source.is_float:
         return _of_function(call, source, known[source])
     operands = [known[x] for x in call.inputs if x.is_float]
-    if call.has(Trait.SELECTS | Trait.JOINS | Trait.POOLS) or call.op in (
-        *_MEANS,
-        aten.clone.default,
-    ):
+    if call.has(Trait.SELECTS | Trait.JOINS) or call.op in _BETWEEN:
         constants = (x for x in leaves(call.args) if isinstance(x, Tensor) and x.numel())
         ends = [float(end) for x in constants if x.is_floating_point() for end in x.aminmax()]
         ends += [call.args[2]] if call.op is aten.constant_pad_nd.default else []
@@ -130,6 +132,8 @@ def _bounds_of(call: Call, known: dict[Call, Bounds], structure: Structure) -> B
         up, down = weight.clamp(min=0).sum(1), weight.clamp(max=0).sum(1)
         least, most = up * low + down * high + layer.bias, up * high + down * low + layer.bias
         return float(least.min()), float(most.max())
+    if call.op is aten.upsample_bicubic2d.default:
+        return -2 * peaks[0], 2 * peaks[0]
     if call.op is aten.sum.dim_IntList:
         limit = peaks[0] * call.inputs[0].numel() / call.numel()
         return -limit, limit

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ethosc.errors import CompileError, InputError
-from ethosc.graph.model import Call
+from ethosc.graph.model import Call, aten
 from ethosc.graph.traits import Trait
 
 if TYPE_CHECKING:
@@ -29,15 +30,18 @@ def verify(source: Source, samples: Sequence[Sequence[Tensor]]) -> None:
     if source.is_checked or any(call.has(Trait.RANDOM) for call in source.model.calls):
         return
     signature, reference = source.signature, source.reference()
+    model = (
+        source.model if source.runtime == "PyTorch" else source.model.rewrite(_with_ordered_ties)
+    )
     outputs, trials, failures = None, 0, []
     for is_given, sample in _varied(samples, len(signature.arguments)):
         inputs = signature.fed_back(sample, outputs)
         # The original may refuse noise, as it does for an input that decides a shape.
         with contextlib.suppress(*() if is_given else (InputError, RuntimeError)):
             wanted = reference(inputs[: len(signature.arguments)])
-            outputs = unrounded = source.model.run(inputs, _clipped)
-            if source.model.is_quantized:
-                outputs = source.model.run(inputs, _rounded)
+            outputs = unrounded = model.run(inputs, _clipped)
+            if model.is_quantized:
+                outputs = model.run(inputs, _rounded)
             results = zip(signature.results, outputs, unrounded, wanted, strict=False)
             trials += 1
             failures += [spec.name for spec, *values in results if not _is_close(*values)][:1]
@@ -68,6 +72,15 @@ def _varied(
 
     for _ in range(_TRIALS - len(distinct)):
         yield False, [noisy(x) for x in distinct[0]]
+
+
+def _with_ordered_ties(old: Call, call: Call) -> Call | None:
+    """Other runtimes put the lower index first among equal values, where PyTorch has no order."""
+
+    def top_k(x: Tensor, count: int, dim: int, largest: bool, *_: Any) -> list[Tensor]:
+        return [y.narrow(dim, 0, count) for y in x.sort(dim=dim, descending=largest, stable=True)]
+
+    return replace(call, op=top_k) if call.op is aten.topk.default else None
 
 
 def _clipped(call: Call, value: Any) -> Any:

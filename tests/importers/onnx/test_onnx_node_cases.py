@@ -1,23 +1,30 @@
 """ONNX's own backend node tests: each gives its expected values, or is refused with a reason."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import run_original
-from onnx_node_cases import CASES, DIFFERENT, load, outcome, run_imported
+from onnx_node_cases import CASES, DIFFERENT, REFUSED, load, outcome, run_imported
 
 from ethosc.importers.onnx.registry import CONVERTERS
 
 
 def test_every_case_is_right_or_refused_and_every_op_has_one_that_is_right():
-    seen, right = set(), set()
+    seen, right, refused = set(), set(), {}
     for name in CASES:
         if name not in DIFFERENT:
             ops, reason = outcome(name)
             seen |= ops
+            refused |= {name: reason} if reason else {}
             right |= set() if reason else ops
     untried = {op for domain, op in CONVERTERS if not domain and op in seen - right}
     # Their only cases take or return sequences.
     assert all("Sequence" in op for op in untried), untried
+    heading, *pinned = REFUSED.read_text().splitlines()
+    # Each release of onnx brings cases of its own.
+    if heading == f"# onnx {onnx.__version__}":
+        assert {name: refused[name] for name in refused.keys() - set(pinned)} == {}
+        assert set(pinned) - refused.keys() == set()
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name in DIFFERENT])

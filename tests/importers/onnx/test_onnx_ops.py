@@ -4,9 +4,13 @@ import random
 
 import numpy as np
 import pytest
-from onnx_models import check_import, model_of, noise
+from onnx_models import check_import, imported, model_of, noise, run_original
+from witness import sqnr
 
+import ethosc
+from ethosc.errors import CompileError, InputError
 from ethosc.graph.model import aten
+from ethosc.importers.onnx.registry import CONVERTERS, Converter
 
 
 def ops_of(source):
@@ -179,3 +183,66 @@ def test_onnx_runtimes_fused_ops(node):
     packed = np.random.default_rng(0).integers(0, 256, (3, 2, 8), np.uint8)
     weights = {"b": (32,), "w": (2, 5, 3), "packed": packed, "scales": noise(6)}
     check_import(one_node(f"com.microsoft.{node}", (1, 5, 32), **weights))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(
+    ("op", "opset", "scale"), [("Upsample", 9, 2), ("Upsample", 9, 2.5), ("Resize", 10, 0.7)]
+)
+def test_a_resize_before_opset_11_aligns_the_first_corner(op, opset, scale, mode):
+    factors = np.float32([1, 1, scale, scale])
+    check_import(one_node(f'{op} <mode = "{mode}"> (x, s)', (1, 2, 10, 8), opset, s=factors))
+
+
+UNPOOLED = """g (float[1, 3, 6, 8] x) => (float[] y) {
+    a, i = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+    b = Tanh(a)
+    y = MaxUnpool <kernel_shape = [2, 2], strides = [2, 2]> (b, i)
+}"""
+FOLDED = """g (float[1, 12, 15] x) => (float[] y) {
+    y = Col2Im <strides = [2, 1], pads = [1, 0, 0, 1]> (x, size, block)
+}"""
+CACHED = """g (float[1, 2, 6, 4] x, float[1, 2, 1, 4] new, int64[1] at) => (float[] y) {
+    y = TensorScatter(x, new, at)
+}"""
+
+
+@pytest.mark.filterwarnings("ignore::ethosc.errors.CompileWarning")
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [(UNPOOLED, [(1, 3, 6, 8)]), (FOLDED, [(1, 12, 15)]), (CACHED, [(1, 2, 6, 4), (1, 2, 1, 4)])],
+    ids=["MaxUnpool", "Col2Im", "TensorScatter"],
+)
+def test_ops_that_put_values_in_place_run_on_the_npu(text, shapes):
+    model = model_of(text, 24, size=np.array([5, 5]), block=np.array([2, 2]))
+    samples = [
+        [
+            *(noise(*shape, seed=seed) for shape in shapes),
+            *[np.array([seed % 6])] * (text is CACHED),
+        ]
+        for seed in range(8)
+    ]
+    result = ethosc.compile(model, list(map(tuple, samples)), precision="int16", require_npu=True)
+    assert (
+        sqnr(run_original(model, *samples[3])[0], ethosc.simulate(result.pte, samples[3])[0]) > 35
+    )
+
+
+def test_ties_in_top_k_pass_the_check_of_the_import():
+    model = model_of(
+        "g (float[1, 40] x) => (float[] y, int64[] i) { a = Relu(x) y, i = TopK(a, k) }",
+        k=np.array([36]),
+    )
+    source = imported(model)
+    source.verify([source.example_or_noise()])
+    values, indices = source.model.run([x := source.example_or_noise()[0]])
+    np.testing.assert_array_equal(values, run_original(model, x.numpy())[0])
+    np.testing.assert_array_equal(values, x.relu().gather(1, indices))
+
+
+def test_a_converter_that_fails_on_a_good_file_is_our_fault(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, ("", "Neg"), Converter(lambda node, x: x.missing, False, False))
+    with pytest.raises(CompileError, match="fault in ethosc"):
+        imported(one_node("Neg(x)", (1, 4)))
+    with pytest.raises(InputError, match="cannot take inputs"):
+        imported(one_node("MatMul(x, w)", (1, 4), w=(5, 2)))

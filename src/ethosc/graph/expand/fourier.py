@@ -56,7 +56,7 @@ def _layer(x: Call, matrix: Tensor) -> Call:
     return expanded(aten.movedim.int, spectra, -2, dim)
 
 
-def _along(x: Any, dim: int, function: Callable[[Tensor], Tensor]) -> Any:
+def along(x: Any, dim: int, function: Callable[[Tensor], Tensor]) -> Any:
     """x is a real tensor or a `Pair`, and so is the result."""
     parts = [part.transpose(dim, -1) for part in (x if isinstance(x, Pair) else [x])]
     matrix, is_pair = _matrix(function, parts[0].shape[-1], len(parts))
@@ -79,7 +79,7 @@ def _too_long(x: Any, dims: list[int]) -> bool:
 
 def _each_axis(z: Any, dims: list[int], norm: int, forward: bool) -> Any:
     for dim in dims:
-        z = _along(z, dim, lambda rows: aten._fft_c2c.default(rows, [1], norm, forward))
+        z = along(z, dim, lambda rows: aten._fft_c2c.default(rows, [1], norm, forward))
     return z
 
 
@@ -87,7 +87,7 @@ def _each_axis(z: Any, dims: list[int], norm: int, forward: bool) -> Any:
 def _real_to_complex(op: Any, x: Call, dims: list[int], norm: int, onesided: bool) -> Any:
     if _too_long(x, dims):
         return NotImplemented
-    z = _along(x, dims[-1], lambda rows: op(rows, [1], norm, onesided))
+    z = along(x, dims[-1], lambda rows: op(rows, [1], norm, onesided))
     return _each_axis(z, dims[:-1], norm, True)
 
 
@@ -101,7 +101,7 @@ def _complex_to_real(op: Any, z: Call, dims: list[int], norm: int, size: int) ->
     if _too_long(z, dims) or size > MAX_POINTS:
         return NotImplemented
     parts = _each_axis(pair_of(z), dims[:-1], norm, False)
-    return _along(parts, dims[-1], lambda rows: op(rows, [1], norm, size))
+    return along(parts, dims[-1], lambda rows: op(rows, [1], norm, size))
 
 
 def _centred(window: Any, length: int | None, size: int, dtype: Any) -> Any:

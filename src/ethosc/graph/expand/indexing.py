@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -24,8 +25,24 @@ def _written(old: Any, new: Any, write: Any) -> Any:
     if old.dtype != new.dtype or not old.numel():
         return NotImplemented
     places = write(_places(old), _places(new) + old.numel())
+    for dim in range(old.ndim):
+        if (index := _slices_written(places, new.numel(), dim)) is not None:
+            slices = new.reshape(*old.shape[:dim], -1, *old.shape[dim + 1 :])
+            return _index_copy(aten.index_copy.default, old, dim, index, slices)
     both = cat([old.reshape(-1), new.reshape(-1)], 0)
     return apply(aten.index_select.default, both, 0, places.flatten()).reshape(*old.shape)
+
+
+def _slices_written(places: Tensor, count: int, dim: int) -> Tensor | None:
+    """If the `count` new elements replace whole slices along `dim`, the index of each slice."""
+    line = places[tuple(slice(None) if axis == dim else 0 for axis in range(places.ndim))]
+    written = (line >= places.numel()).nonzero().flatten()
+    shape = (*places.shape[:dim], len(written), *places.shape[dim + 1 :])
+    if not count or math.prod(shape) != count:
+        return None
+    index, new = written[line[written].argsort()], torch.arange(count).reshape(shape)
+    is_same = torch.equal(_places(places).index_copy(dim, index, new + places.numel()), places)
+    return index if is_same else None
 
 
 def _added(old: Any, new: Any, targets: Tensor) -> Any:

@@ -26,8 +26,22 @@ def unit_length(x: Any, dims: list[int], eps: float) -> Any:
 def _rms_norm(x: Any, dims: list[int], eps: float, gain: float) -> Any:
     dims = sorted(dim % x.ndim for dim in dims)
     order = [*(dim for dim in range(x.ndim) if dim not in dims), *dims]
-    result = apply(aten.rms_norm.default, x.permute(*order), [x.shape[d] for d in dims], None, eps)
+    sizes = [x.shape[dim] for dim in dims]
+    if (source := _centred_from(x, dims)) is not None:
+        result = apply(aten.layer_norm.default, source.permute(*order), sizes, None, None, eps)
+    else:
+        result = apply(aten.rms_norm.default, x.permute(*order), sizes, None, eps)
     return (result if gain == 1 else result * gain).permute(*map(order.index, range(x.ndim)))
+
+
+def _centred_from(x: Any, dims: list[int]) -> Any:
+    """If x is y - mean(y), y. A layer norm that is written out is the RMS norm of that."""
+    if not _is(x, aten.sub.Tensor) or x.kwargs.get("alpha", 1) != 1:
+        return None
+    source, mean = x.args
+    if not _is(mean, aten.mean.dim) or mean.args[0] is not source or not mean.args[2]:
+        return None
+    return source if sorted(dim % x.ndim for dim in mean.args[1] or ()) == dims else None
 
 
 def _is(x: Any, op: Any, *rest: Any) -> bool:

@@ -18,10 +18,10 @@ from ethosc.graph.signature import Signature, TensorSpec
 from ethosc.graph.traits import Trait
 from ethosc.importers import builder
 from ethosc.importers.onnx import cutting, edges, files, ops
-from ethosc.importers.onnx.capture import DependsOnInputsError, capture
+from ethosc.importers.onnx.capture import DependsOnInputsError, NodeError, capture
 from ethosc.importers.onnx.inputs import GraphInput, example_of, resolve, value_in
 from ethosc.importers.onnx.reference import Reference
-from ethosc.importers.onnx.values import UnsupportedNodeError, constant
+from ethosc.importers.onnx.values import EmptyResultError, UnsupportedNodeError, constant
 from ethosc.importers.source import Source
 from ethosc.ir import Origin
 from ethosc.messages import quiet
@@ -50,6 +50,10 @@ def read(
             break
         except DependsOnInputsError as error:
             fixed |= _settings(error, inputs, data, notes)
+        except NodeError as error:
+            if not isinstance(error.__cause__, EmptyResultError) and _runs(original, inputs, fixed):
+                raise error.as_fault from error.__cause__
+            raise
     taken, names = [x for x in inputs if not x.is_constant], [x.name for x in prepared.graph.output]
     signature = Signature(
         tuple(x.spec for x in taken), tuple(map(TensorSpec.of, names, graph.outputs))
@@ -78,6 +82,21 @@ def to_model(model: onnx.ModelProto, inputs: Sequence[GraphInput], fixed: dict[s
     graph = builder.within_limits(Model(tuple(calls.values()), tuple(outputs)))
     _refuse_non_finite(graph)
     return graph
+
+
+def _runs(model: onnx.ModelProto, inputs: Sequence[GraphInput], fixed: dict[str, Any]) -> bool:
+    """Whether ONNX Runtime can run the file, on the example or else on zeros."""
+    values = (fixed.get(x.name, x.value) for x in inputs)
+    given = [
+        np.zeros(x.spec.shape) if value is None else value
+        for x, value in zip(inputs, values, strict=True)
+        if not x.is_constant
+    ]
+    try:
+        Reference(model, inputs, fixed)(given)
+    except InputError:
+        return False
+    return True
 
 
 def _input(spec: TensorSpec) -> Call:

@@ -55,6 +55,17 @@ class DependsOnInputsError(CompileError):
         self.origin, self.inputs = origin, inputs
 
 
+class NodeError(InputError):
+    """A converter raised. That is the file's fault only if ONNX Runtime refuses the file too."""
+
+    def __init__(self, origin: Origin, shapes: str, reason: str) -> None:
+        super().__init__(f"{origin} cannot take inputs of shapes {shapes}, or is damaged: {reason}")
+        self.as_fault = CompileError(
+            f"ethosc failed to import {origin}, with inputs of shapes {shapes} ({reason}). ONNX "
+            "Runtime runs the file, so this is a fault in ethosc; please report it."
+        )
+
+
 class NoConverterError(Exception):
     """The node's op cannot be imported in any form."""
 
@@ -147,10 +158,7 @@ class _Walker:
         except Exception as error:
             # PyTorch, NumPy and onnx each have their own ways to say that arguments do not fit.
             shapes = ", ".join(str(tuple(x.shape)) for x in leaves(inputs) if x is not None)
-            raise InputError(
-                f"{scope.origin} cannot take inputs of shapes {shapes or '()'}, or is damaged: "
-                f"{summary(error)}"
-            ) from error
+            raise NodeError(scope.origin, shapes or "()", summary(error)) from error
 
     def results(self, node: onnx.NodeProto, context: OnnxNode) -> Sequence[Any]:
         domain = "" if node.domain == "ai.onnx" else node.domain

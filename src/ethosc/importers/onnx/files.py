@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, inliner, version_converter
+from onnx import external_data_helper, helper, inliner, version_converter
 
 from ethosc.errors import InputError
 from ethosc.formats.files import MAX_FILE_BYTES, read_bounded
@@ -16,6 +17,8 @@ from ethosc.importers.builder import MAX_ELEMENTS, MAX_NODES
 from ethosc.messages import summary
 
 OLDEST_OPSET = 11
+# Before opset 11, a nearest resize rounds down when it enlarges, and up when it shrinks.
+OLD_NEAREST_MODE = "by_direction"
 
 
 def load(path: Path) -> onnx.ModelProto:
@@ -55,12 +58,19 @@ def normalized(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         if version < 9 and any(node.op_type == "Scan" for node in _all_nodes(model)):
             raise ValueError("Scan would lose its batch axis")
-        return version_converter.convert_version(model, OLDEST_OPSET)
+        converted = version_converter.convert_version(model, OLDEST_OPSET)
     except Exception as error:
         raise InputError(
             f"the model has opset {version}, and onnx cannot convert it ({summary(error)}). "
             f"Export it with opset {OLDEST_OPSET} or later."
         ) from error
+    # The converter leaves a resize with the new opset's defaults, which shift it by half a pixel.
+    for node in (x for x in nodes_in(converted.graph) if x.op_type == "Resize"):
+        old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": OLD_NEAREST_MODE}
+        kept = [x for x in node.attribute if x.name not in old]
+        del node.attribute[:]
+        node.attribute.extend([*kept, *itertools.starmap(helper.make_attribute, old.items())])
+    return converted
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from torch import Tensor
 
+from ethosc.graph.expand.quantized import QUANTIZE
 from ethosc.graph.expand.registry import Function
 from ethosc.graph.model import Call
 
@@ -34,6 +35,12 @@ class OnnxNode:
         """How many there are, up to the last that is read."""
         return max(count for count, ops in enumerate(self.readers, 1) if ops)
 
+    @property
+    def zero(self) -> float:
+        """For an op that `moves_levels`: what the file's 0 stands for in its first input."""
+        x = self.given[0]
+        return -x.args[2] * x.args[1] if isinstance(x, Call) and x.op is QUANTIZE else 0
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -41,7 +48,7 @@ class Converter:
     takes_constants: bool
     """It is called even if every input is constant, when onnx would otherwise evaluate the node."""
     moves_levels: bool
-    """It only picks elements of its first input, so levels mean the same before and after."""
+    """It only picks or compares elements, so levels mean the same before and after."""
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}

@@ -33,6 +33,10 @@ class UnsupportedNodeError(Exception):
     """The node is valid ONNX, in a form that cannot be imported."""
 
 
+class EmptyResultError(ValueError):
+    """The input is too small for the node. ONNX Runtime lets that pass, with an empty result."""
+
+
 def torch_type(element: int) -> torch.dtype:
     if element not in _TYPES:
         known = element in TensorProto.DataType.values()

@@ -11,7 +11,6 @@ from torch import Tensor
 from ethosc.graph.model import Call, aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import add, cast, div, is_float, mul, operand, reshape, sub
-from ethosc.importers.onnx.ops.norms import centred_norm
 from ethosc.importers.onnx.registry import OnnxNode, converts, number
 from ethosc.importers.onnx.values import element_type, torch_type
 
@@ -20,7 +19,7 @@ _UNARY = {
     "Atan": aten.atan, "Atanh": aten.atanh, "BitwiseNot": aten.bitwise_not, "Ceil": aten.ceil,
     "Cos": aten.cos, "Cosh": aten.cosh, "Erf": aten.erf, "Exp": aten.exp, "Floor": aten.floor,
     "HardSwish": aten.hardswish, "IsNaN": aten.isnan, "Log": aten.log, "Mish": aten.mish,
-    "Neg": aten.neg, "Not": aten.logical_not, "Reciprocal": aten.reciprocal, "Relu": aten.relu,
+    "Neg": aten.neg, "Not": aten.logical_not, "Reciprocal": aten.reciprocal,
     "Round": aten.round, "Sigmoid": aten.sigmoid, "Sign": aten.sign, "Sin": aten.sin,
     "Sinh": aten.sinh, "Softplus": aten.softplus, "Sqrt": aten.sqrt, "Tan": aten.tan,
     "Tanh": aten.tanh,
@@ -42,6 +41,11 @@ def _unary(node: OnnxNode, x: Any) -> Any:
     return call(_UNARY[node.op].default, x)
 
 
+@converts("Relu", moves_levels=True)
+def _relu(node: OnnxNode, x: Any) -> Any:
+    return call(aten.clamp_min.default, x, node.zero) if node.zero else call(aten.relu.default, x)
+
+
 @converts(*_BINARY)
 def _binary(node: OnnxNode, a: Any, b: Any) -> Any:
     return call(_BINARY[node.op], a, b)
@@ -60,7 +64,7 @@ def _arithmetic(node: OnnxNode, *terms: Any) -> Any:
 
 @converts("Div")
 def _div(node: OnnxNode, a: Any, b: Any) -> Any:
-    return centred_norm(div(a, b))
+    return div(a, b)
 
 
 @converts("Mean")
@@ -68,7 +72,7 @@ def _mean(node: OnnxNode, *terms: Any) -> Any:
     return div(functools.reduce(add, terms), len(terms))
 
 
-@converts("Max", "Min")
+@converts("Max", "Min", moves_levels=True)
 def _extreme(node: OnnxNode, *terms: Any) -> Any:
     def pair(a: Any, b: Any) -> Any:
         a, b = (b, a) if isinstance(a, Tensor) else (a, b)
@@ -107,7 +111,7 @@ def where(node: OnnxNode, mask: Any, a: Any, b: Any) -> Any:
     return call(aten.where.self, mask, a, b)
 
 
-@converts("Clip")
+@converts("Clip", moves_levels=True)
 def clip(node: OnnxNode, x: Any, low: Any = None, high: Any = None) -> Any:
     if low is None and high is None:
         return x

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ethosc.graph.model import Call, aten
+from ethosc.graph.model import aten
 from ethosc.importers.builder import call
 from ethosc.importers.onnx.ops.common import (
     add,
@@ -74,30 +73,10 @@ def _gather_nd(node: OnnxNode, x: Any, indices: Any, *, batch_dims: int = 0) -> 
     return reshape(chosen, *indices.shape[:-1], *rest)
 
 
-def _overwritten(x: Any, updates: Any, scatter: Callable[[Tensor, Tensor], Tensor]) -> Any:
-    """The scatter is run on the elements' positions, which shows where each result comes from."""
-    old = torch.arange(x.numel()).reshape(x.shape)
-    sources = scatter(old, x.numel() + torch.arange(updates.numel()).reshape(updates.shape))
-    for axis in range(x.ndim):
-        # A write to a slice needs only one axis.
-        sizes = list(x.shape)
-        sizes[axis] = updates.numel() * x.shape[axis] // x.numel()
-        if math.prod(sizes) == updates.numel():
-            both = torch.cat([old, x.numel() + torch.arange(updates.numel()).reshape(sizes)], axis)
-            line = tuple(slice(None) if each == axis else 0 for each in range(x.ndim))
-            at = torch.searchsorted(both[line], sources[line]).clamp(max=both.shape[axis] - 1)
-            if torch.equal(both.index_select(axis, at), sources):
-                return take(call(aten.cat.default, [x, reshape(updates, *sizes)], axis), axis, at)
-    joined = call(aten.cat.default, [reshape(x, -1), reshape(updates, -1)], 0)
-    return reshape(take(joined, 0, sources.flatten()), *x.shape)
-
-
 def _scattered(x: Any, axis: int, indices: Any, updates: Any, reduction: str) -> Any:
     if reduction != "none":
         return call(aten.scatter_reduce.two, x, axis, indices, updates, _REDUCTIONS[reduction])
-    if isinstance(indices, Call):
-        return call(aten.scatter.src, x, axis, indices, updates)
-    return _overwritten(x, updates, lambda old, new: old.scatter(axis, indices, new))
+    return call(aten.scatter.src, x, axis, indices, updates)
 
 
 @converts("ScatterElements")
@@ -114,15 +93,29 @@ def _scatter_nd(
     depth = indices.shape[-1]
     width = math.prod(x.shape[depth:])
     rows = reshape(_rows(indices, tuple(x.shape[:depth])), -1, 1)
-    rows = call(aten.expand.default, rows, [rows.shape[0], width])
     if isinstance(rows, Tensor) and reduction == "none":
-
-        def scatter(old: Tensor, new: Tensor) -> Tensor:
-            return old.view(-1, width).scatter(0, rows, new.view(-1, width)).view(old.shape)
-
-        return _overwritten(x, updates, scatter)
+        places = torch.unravel_index(rows.reshape(indices.shape[:-1]), tuple(x.shape[:depth]))
+        return call(aten.index_put.default, x, list(places), updates)
+    rows = call(aten.expand.default, rows, [rows.shape[0], width])
     result = _scattered(reshape(x, -1, width), 0, rows, reshape(updates, -1, width), reduction)
     return reshape(result, *x.shape)
+
+
+@converts("TensorScatter")
+def _tensor_scatter(
+    node: OnnxNode, cache: Any, update: Any, starts: Any = None, *, axis: int = -2,
+    mode: str = "linear",
+) -> Any:  # fmt: skip
+    """Writes a run of steps into a cache, from a position of its own in each batch entry."""
+    axis, written = axis_of(axis, cache.ndim), []
+    starts = torch.zeros(cache.shape[0], dtype=torch.int64) if starts is None else starts
+    for entry in range(cache.shape[0]):
+        old, new, start = (narrow(x, 0, entry, 1) for x in (cache, update, starts))
+        places = call(aten.add.Tensor, start, torch.arange(update.shape[axis]))
+        if mode == "circular":
+            places = call(aten.remainder.Scalar, places, cache.shape[axis])
+        written.append(call(aten.index_copy.default, old, axis, places, new))
+    return call(aten.cat.default, written, 0)
 
 
 @converts("OneHot")

@@ -8,8 +8,18 @@ from typing import Any
 from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
-from ethosc.importers.onnx.ops.common import add, along, mul, pad, permute
-from ethosc.importers.onnx.registry import OnnxNode, converts
+from ethosc.importers.onnx.ops.common import (
+    add,
+    along,
+    mul,
+    narrow,
+    pad,
+    permute,
+    require_small,
+    reshape,
+)
+from ethosc.importers.onnx.registry import OnnxNode, converts, numbers
+from ethosc.importers.onnx.values import UnsupportedNodeError
 from ethosc.ir import Span
 
 
@@ -86,6 +96,27 @@ def _conv_transpose(
     result = call(TRANSPOSED_CONVS[rank], x, weight, None if grows else bias, *geometry)
     result = pad(result, before, after)
     return add(result, along(bias, 1, x.ndim)) if grows else result
+
+
+@converts("Col2Im")
+def _col2im(node: OnnxNode, x: Any, image_shape: Any, block_shape: Any, **window: Any) -> Any:
+    """Of one or two axes."""
+    sizes = numbers(image_shape)
+    spans = spans_of(sizes, numbers(block_shape), **window)
+    if len(sizes) > 2:
+        raise UnsupportedNodeError("only images of one or two axes are supported")
+    axes = [(1, Span(1, 1, 1)), *zip(sizes, spans, strict=True)][-2:]
+    padded = [size + s.before + s.after for size, s in axes]
+    require_small([*x.shape[:2], *padded])
+    kernel, dilations, strides = zip(
+        *((s.kernel, s.dilation, s.stride) for _, s in axes), strict=True
+    )
+    image = call(
+        aten.col2im.default, x, padded, list(kernel), list(dilations), [0, 0], list(strides)
+    )
+    for axis, (size, s) in enumerate(axes, 2):
+        image = narrow(image, axis, s.before, size)
+    return reshape(image, *image.shape[:2], *sizes)
 
 
 @converts("MatMul")

@@ -7,26 +7,12 @@ from typing import Any
 
 import torch
 
-from ethosc.graph.expand.arithmetic import affine
 from ethosc.graph.expand.roots import unit_length
-from ethosc.graph.model import Call, aten
+from ethosc.graph.model import aten
 from ethosc.importers.builder import call
-from ethosc.importers.onnx.ops.common import add, along, axis_of, cast, div, mul, pad, reshape, sub
+from ethosc.importers.onnx.ops.common import add, along, axis_of, cast, div, mul, pad, reshape
 from ethosc.importers.onnx.registry import OnnxNode, converts
 from ethosc.importers.onnx.values import UnsupportedNodeError
-
-
-def centred_norm(x: Any) -> Any:
-    """Before opset 17, a layer norm is written out. That reads as an RMS norm of x - mean(x)."""
-    if not isinstance(x, Call) or x.op is not aten.rms_norm.default:
-        return x
-    centred, sizes, _, eps = x.args
-    if centred.op is not aten.sub.Tensor or not isinstance(mean := centred.args[1], Call):
-        return x
-    source, axes = centred.args[0], list(range(x.ndim - len(sizes), x.ndim))
-    if mean.op is not aten.mean.dim or mean.args[0] is not source or mean.args[1:] != (axes, True):
-        return x
-    return call(aten.layer_norm.default, source, sizes, None, None, eps)
 
 
 @converts("BatchNormalization")
@@ -36,9 +22,9 @@ def _batch_norm(
 ) -> Any:  # fmt: skip
     if training_mode or node.outputs > 1:
         raise UnsupportedNodeError("it is in training mode. Export the model in eval mode.")
-    gain = mul(call(aten.rsqrt.default, add(variance, epsilon)), scale)
-    offset, axis = sub(shift, mul(mean, gain)), min(1, x.ndim - 1)
-    return affine(x, along(gain, axis, x.ndim), along(offset, axis, x.ndim))
+    return call(
+        aten.batch_norm.default, x, scale, shift, mean, variance, False, 0.0, epsilon, False
+    )
 
 
 @converts("InstanceNormalization")
@@ -62,13 +48,10 @@ def layer_norm(
     node: OnnxNode, x: Any, scale: Any, shift: Any = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Any:  # fmt: skip
-    axes = list(range(axis_of(axis, x.ndim), x.ndim))
-    result = call(aten.layer_norm.default, x, list(x.shape[axis:]), scale, shift, epsilon)
+    sizes = list(x.shape[axis_of(axis, x.ndim) :])
     if node.outputs == 1:
-        return result
-    variance = call(aten.var.correction, x, axes, correction=0, keepdim=True)
-    mean = call(aten.mean.dim, x, axes, True)
-    return result, mean, call(aten.rsqrt.default, add(variance, epsilon))
+        return call(aten.layer_norm.default, x, sizes, scale, shift, epsilon)
+    return tuple(call(aten.native_layer_norm.default, x, sizes, scale, shift, epsilon))
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")

@@ -13,9 +13,10 @@ from torch import Tensor
 from ethosc.graph.expand.layers import CONVS
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
-from ethosc.importers.onnx.ops.common import is_float, mul, pad, require_small, take
+from ethosc.importers.onnx.ops.common import is_float, mul, pad, require_small, reshape, take
 from ethosc.importers.onnx.ops.layers import ends_of, spans_of
-from ethosc.importers.onnx.registry import OnnxNode, converts
+from ethosc.importers.onnx.registry import OnnxNode, converts, numbers
+from ethosc.importers.onnx.values import EmptyResultError
 from ethosc.ir import Span
 
 
@@ -29,7 +30,7 @@ class _Windows:
         require_small(size + s.before + s.after + s.stride for size, s in pairs)
         self.steps = [_steps(size, s, bool(ceil_mode)) for size, s in pairs]
         if min(self.steps) < 1:
-            raise ValueError("its window is larger than its input")
+            raise EmptyResultError("its window is larger than its input")
         self.spans = [
             replace(s, after=max(_extent(s) + (steps - 1) * s.stride - s.before - size, 0))
             for (size, s), steps in zip(pairs, self.steps, strict=True)
@@ -82,9 +83,13 @@ def _steps(size: int, span: Span, ceil_mode: bool) -> int:
 
 @converts("MaxPool", moves_levels=True)
 def _max_pool(node: OnnxNode, x: Any, *, storage_order: int = 0, **window: Any) -> Any:
-    """Without indices."""
+    """With indices only if its padding is the same at both ends."""
     w = _Windows(x, **window)
-    if (mode := w.torch_ceil_mode()) is not None:
+    if (mode := w.torch_ceil_mode()) is not None and node.outputs > 1 and not storage_order:
+        op = getattr(aten, f"max_pool{len(w.sizes)}d_with_indices").default
+        y, indices = call(op, x, w.kernel, w.strides, ends_of(w.spans)[0], w.dilations, mode)
+        return y, call(aten.add.Tensor, indices, _plane_starts(x.shape))
+    if mode is not None:
         return call(w.op("max"), x, w.kernel, w.strides, ends_of(w.spans)[0], w.dilations, mode)
     if max(w.dilations) > 1:
         x = pad(x, *ends_of(w.spans), -math.inf if is_float(x) else torch.iinfo(x.dtype).min)
@@ -93,6 +98,28 @@ def _max_pool(node: OnnxNode, x: Any, *, storage_order: int = 0, **window: Any) 
         for axis, (size, s) in enumerate(zip(w.sizes, w.spans, strict=True), 2):
             x = take(x, axis, torch.arange(-s.before, size + s.after).clamp(0, size - 1))
     return call(w.op("max"), x, w.kernel, w.strides, [0], w.dilations)
+
+
+def _plane_starts(shape: Sequence[int]) -> Tensor:
+    """ONNX counts an index through the whole tensor, and PyTorch through its own plane."""
+    starts = torch.arange(shape[0] * shape[1]) * math.prod(shape[2:])
+    return starts.reshape(*shape[:2], *[1] * len(shape[2:]))
+
+
+@converts("MaxUnpool")
+def _max_unpool(
+    node: OnnxNode, x: Any, indices: Any, output_shape: Any = None, **window: Any
+) -> Any:
+    """As in ONNX Runtime, the indices count through `output_shape` if that is given."""
+    spans = spans_of(x.shape[2:], **window)
+    sizes = [s.reach(size) - s.before - s.after for size, s in zip(x.shape[2:], spans, strict=True)]
+    shape = numbers(output_shape) or [*x.shape[:2], *sizes]
+    require_small(shape)
+    own, starts = indices.args if getattr(indices, "op", None) is aten.add.Tensor else (None, None)
+    if isinstance(starts, Tensor) and torch.equal(starts, _plane_starts(shape)) and x.ndim == 4:
+        return call(aten.max_unpool2d.default, x, own, shape[2:])
+    zeros = torch.zeros(math.prod(shape), dtype=x.dtype)
+    return reshape(call(aten.scatter.src, zeros, 0, reshape(indices, -1), reshape(x, -1)), *shape)
 
 
 @converts("AveragePool")
@@ -120,7 +147,7 @@ def global_average_pool(node: OnnxNode, x: Any) -> Any:
     return call(aten.mean.dim, x, list(range(2, x.ndim)), True)
 
 
-@converts("GlobalMaxPool")
+@converts("GlobalMaxPool", moves_levels=True)
 def _global_max_pool(node: OnnxNode, x: Any) -> Any:
     return call(aten.amax.default, x, list(range(2, x.ndim)), True)
 

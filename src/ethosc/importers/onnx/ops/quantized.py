@@ -32,13 +32,23 @@ def _is_quantized(x: Any) -> bool:
 
 
 def on_levels(move: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    """`move`, which on levels moves the real numbers that they stand for."""
+    """`move`, which on levels works on the real numbers that they stand for.
+
+    Any other operand of the levels' type is levels too, such as a value to pad with.
+    """
 
     def convert(x: Any, *rest: Any) -> tuple[Any, ...]:
         if not _is_quantized(x):
             return move(x, *rest)
-        results = move(call(DEQUANTIZE, x, *x.args[1:]), *rest)
-        return tuple(call(QUANTIZE, result, *x.args[1:]) for result in results)
+        stated = x.args[1:]
+        others = [y for y in rest if isinstance(y, Call) and y.dtype == x.dtype]
+        if not all(_is_quantized(y) and y.args[1:] == stated for y in others):
+            return move(x, *rest)
+        real = (
+            call(DEQUANTIZE, y, *stated) if y is not None and y.dtype == x.dtype else y
+            for y in (x, *rest)
+        )
+        return tuple(call(QUANTIZE, y, *stated) if is_float(y) else y for y in move(*real))
 
     return convert
 

@@ -48,9 +48,11 @@ _REDUCTIONS: dict[str, Callable[[Any, list[int], bool], Any]] = {
     "ReduceLogSum": lambda x, *over: call(aten.log.default, _sum(x, *over)),
     "ReduceLogSumExp": lambda x, *over: call(aten.logsumexp.default, x, *over),
 }
+_EXTREMES = {"ReduceMax", "ReduceMin"}
 
 
-@converts(*_REDUCTIONS)
+@converts(*_REDUCTIONS.keys() - _EXTREMES)
+@converts(*_EXTREMES, moves_levels=True)
 def _reduce(
     node: OnnxNode, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Any:
@@ -60,7 +62,7 @@ def _reduce(
     return cast(_REDUCTIONS[node.op](x, chosen or list(range(x.ndim)), bool(keepdims)), x.dtype)
 
 
-@converts("ArgMax", "ArgMin")
+@converts("ArgMax", "ArgMin", moves_levels=True)
 def _arg_extreme(
     node: OnnxNode, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Any:
@@ -82,8 +84,9 @@ def _cumsum(node: OnnxNode, x: Any, axis: Any, *, exclusive: int = 0, reverse: i
     return call(aten.flip.default, x, [axis]) if reverse else x
 
 
-@converts("TopK")
+@converts("TopK", moves_levels=True)
 def _top_k(
     node: OnnxNode, x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Any:
+    """Equal values may come in another order than ONNX's, which has the lower index first."""
     return tuple(call(aten.topk.default, x, number(k), axis, bool(largest), True))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ethosc.graph.model import aten
 from ethosc.importers.builder import call
+from ethosc.importers.onnx.files import OLD_NEAREST_MODE
 from ethosc.importers.onnx.ops.common import (
     axis_of,
     cast,
@@ -52,7 +53,9 @@ def _resize(
         require_small([count, 1 if mode == "nearest" else length])
         at = _coordinates(coordinate_transformation_mode, length, count, factor)
         if mode == "nearest":
-            nearest = _ROUNDINGS[nearest_mode](at).clip(0, length - 1)
+            by_direction = "ceil" if factor < 1 else "floor"
+            rounding = by_direction if nearest_mode == OLD_NEAREST_MODE else nearest_mode
+            nearest = _ROUNDINGS[rounding](at).clip(0, length - 1)
             x = take(x, axis, torch.from_numpy(nearest).long())
         else:
             stretch = min(factor, 1.0) if antialias else 1.0

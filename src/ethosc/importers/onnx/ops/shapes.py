@@ -101,7 +101,7 @@ def _transpose(node: OnnxNode, x: Any, *, perm: Any = None) -> Any:
     return permute(x, *perm or reversed(range(x.ndim)))
 
 
-@converts("Concat")
+@converts("Concat", moves_levels=True)
 def concat(node: OnnxNode, *parts: Any, axis: int) -> Any:
     return call(aten.cat.default, list(parts), axis_of(axis, parts[0].ndim))
 
@@ -165,7 +165,7 @@ def _pad(
     for axis, first, last in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         before[axis], after[axis] = first, last
     if mode == "constant":
-        return pad(x, before, after, number(value, 0))
+        return pad(x, before, after, number(value, node.zero))
     for axis, (first, last) in enumerate(zip(before, after, strict=True)):
         require_small([x.shape[axis] + abs(first) + abs(last)])
         kept = np.arange(max(-first, 0), x.shape[axis] + min(last, 0))

@@ -1,13 +1,14 @@
 """Bounded reads, and writes that happen whole or not at all."""
 
 import os
+import resource
 import subprocess
 import sys
 
 import pytest
 
 from ethosc.errors import InputError
-from ethosc.formats.files import MAX_FILE_BYTES, read_bounded, write_atomically
+from ethosc.formats.files import MAX_FILE_BYTES, read_bounded, write_atomically, write_together
 
 FULL_DISK = """
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -47,6 +48,19 @@ def test_a_failure_leaves_only_the_old_file(tmp_path, trouble, failure):
     command = [sys.executable, "-c", WRITE.format(trouble), path]
     assert failure in subprocess.run(command, capture_output=True, text=True, check=False).stderr
     assert {each: each.read_bytes() for each in tmp_path.iterdir()} == {path: b"old"}
+
+
+def test_files_that_belong_together_are_all_replaced_or_none(tmp_path):
+    old = {tmp_path / "model.pte": b"old", tmp_path / "model.h": b"old"}
+    write_together(old)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(InputError, match=r"cannot write .*model\.h"):
+            write_together(dict(zip(old, [b"new", bytes(2 << 20)], strict=True)))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == old
 
 
 @pytest.mark.parametrize("name", ["missing/model.pte", "."])

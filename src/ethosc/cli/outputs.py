@@ -12,7 +12,7 @@ from ethosc.errors import InputError
 from ethosc.export.c_source import require_section
 from ethosc.export.header import HeaderOptions
 from ethosc.export.writers import WRITERS, suffix_of
-from ethosc.formats.files import write_atomically
+from ethosc.formats.files import write_together
 
 if TYPE_CHECKING:
     from ethosc.pipeline.result import Result
@@ -55,8 +55,7 @@ class Outputs:
         }
         if self.report:
             contents[self.report] = WRITERS[".html"](result._artifact, HeaderOptions())
-        for path, content in contents.items():
-            write_atomically(path, content)
+        write_together(contents)
         if self.keep:
             result.keep(self.keep)
         return {path: len(content) for path, content in contents.items()}

@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from ethosc.errors import InputError
@@ -29,26 +30,38 @@ def read_bounded(path: str | os.PathLike[str]) -> bytes:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """After any failure or interrupt, the old file is intact and nothing else is left."""
-    path = Path(path)
+    write_together({Path(path): data})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replaces no file until every one is on the disk, so a full disk cannot mix old and new."""
+    renames: dict[Path, tuple[Path, Path]] = {}
+    # Renaming over a pipe or a device would destroy it, so those are written in place.
+    streams = []
     try:
-        if path.exists() and not path.is_file():
-            # Renaming over a pipe or a device would destroy it.
-            path.write_bytes(data)
-        else:
-            _replace(Path(os.path.realpath(path)), data)
+        for path, data in contents.items():
+            if path.exists() and not path.is_file():
+                streams.append(path)
+                continue
+            real = Path(os.path.realpath(path))
+            renames[path] = real.with_name(f".ethosc-{secrets.token_hex(8)}.tmp"), real
+            _stage(*renames[path], data)
+        for path in streams:
+            path.write_bytes(contents[path])
+        for path in renames:
+            Path.replace(*renames[path])
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _replace(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".ethosc-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        for temporary, _ in renames.values():
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+
+
+def _stage(temporary: Path, path: Path, data: bytes) -> None:
+    with temporary.open("xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(path, temporary)

@@ -1,6 +1,8 @@
 """The `driver` header, compiled and run. The same model's .pte is the witness."""
 
+import dataclasses
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from witness import Fn, samples_for
 
 import ethosc
 from ethosc.runtime import LoadedModel
+from ethosc.runtime.kernels import dequantize
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"
 
@@ -87,11 +90,16 @@ def test_state_is_kept_and_reset(target, language, tmp_path):
 
 def test_tied_state_is_fed_back_unless_firmware_writes_it(tmp_path):
     torch.manual_seed(0)
-    result = compiled(nn.RNNCell(8, 16).eval(), samples_for((1, 8), (1, 16), count=8), state={1: 0})
+    samples = samples_for((1, 8), (1, 16), count=8)
+    result, start = compiled(nn.RNNCell(8, 16).eval(), samples, state={1: 0}), samples[0][1]
     board, loaded = Board(tmp_path, header_of(result)), LoadedModel(result.pte)
     assert board.self_test() == 0
     board.reset()
-    state = np.zeros((1, 16), np.float32)
+    state = board.buffer("INPUT1").copy()
+    port = loaded.inputs[1].port
+    np.testing.assert_allclose(
+        dequantize(state, port.scale, port.zero_point), start, atol=port.scale
+    )
     for seed in range(4):
         x, other = levels(loaded, seed)
         given = other if seed == 2 else None
@@ -113,6 +121,24 @@ def test_the_self_test_fails_when_a_weight_changes(result, target, tmp_path):
     assert 1 in statuses
     board.tamper = None
     assert board.self_test() == 0
+
+
+def test_the_self_test_finds_any_changed_byte_of_the_data(tmp_path):
+    header = header_of(several(U55))
+    opening, data = header.split("model_data[", 1)
+    places = [match.end() - 1 for match in re.finditer(r"0x\w\w(?=,)", data.split("};")[0])]
+    for at in places[0], places[len(places) // 2], places[-1]:
+        changed = f"{opening}model_data[{data[:at]}{int(data[at], 16) ^ 1:x}{data[at + 1 :]}"
+        assert Board(tmp_path, changed).self_test() == 2
+
+
+def test_a_header_carries_the_warnings_as_text(tmp_path):
+    result = several(U55)
+    warning = "layer '*/ #error /*' ??/\nends in a backslash\x1b \\"
+    report = dataclasses.replace(result.report, warnings=(warning,))
+    header = header_of(type(result)(dataclasses.replace(result._artifact, report=report)))
+    assert re.search(r"Warning: layer .* ends in a backslash", header)
+    assert Board(tmp_path, header).self_test() == 0
 
 
 def test_the_drivers_fast_memory_matters_only_in_dedicated_sram(tmp_path):

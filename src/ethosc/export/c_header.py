@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ethosc.export import c_source as c
-from ethosc.formats.metadata import Metadata, Port
+from ethosc.formats.metadata import Metadata, Port, StateTie
 
 _LEGEND = """\
 /* Inputs and outputs as firmware writes and reads them: real = (stored - ZERO_POINT) * SCALE.
@@ -34,11 +36,19 @@ class Buffer:
         return math.prod(self.port.shape) * self.dtype.itemsize
 
 
+class Meaning(NamedTuple):
+    """What a buffer's values stand for."""
+
+    name: str
+    scale: float | None = None
+    zero_point: int = 0
+
+
 @dataclass(frozen=True)
 class StateBuffer:
     name: str
     initial: bytes
-    constants: Mapping[str, int]
+    constants: Mapping[str, object]
     """Where firmware finds it."""
 
     @property
@@ -59,52 +69,66 @@ class Header:
     states: Sequence[StateBuffer] = ()
     includes: Sequence[str] = ("<stdint.h>",)
     functions: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    """Those of the compile. Whoever includes the header may never have seen its summary."""
 
 
 def write(header: Header, name: str, section: str | None = None) -> str:
     """The header's text. Symbols start with `name`, made into a C identifier."""
     c.require_section(section)
     symbol = c.identifier(name)
-    macro, metadata = symbol.upper(), header.metadata
-    overall = {
-        "TARGET": c.string(metadata.target),
-        "MEMORY_MODE": c.string(metadata.memory_mode),
-        "DATA_SIZE": len(header.data),
-        **header.sizes,
-        "INPUT_COUNT": len(header.inputs),
-        "OUTPUT_COUNT": len(header.outputs),
-        "STATE_COUNT": len(header.states),
-    }
-    constants, arrays = [*c.defines(macro, overall), _LEGEND], []
+    macro, arrays = symbol.upper(), []
     for side, buffers in ("input", header.inputs), ("output", header.outputs):
         for index, buffer in enumerate(buffers):
-            constants += c.defines(f"{macro}_{side.upper()}{index}", _described(buffer, metadata))
             if buffer.test is not None:
                 arrays += c.array(f"{symbol}_test_{side}{index}", buffer.test)
+    state_constants = []
     for index, state in enumerate(header.states):
         described = {"NAME": c.string(state.name), "BYTES": len(state.initial), **state.constants}
         if state.fill is not None:
             described["FILL"] = state.fill
-        constants += c.defines(f"{macro}_STATE{index}", described)
+        state_constants += c.defines(f"{macro}_STATE{index}", described)
         arrays += c.byte_array(f"{symbol}_state{index}_initial", state.initial)
     lines = [
         f"/* A model for {header.runtime} on Ethos-U, written by ethosc. */",
+        *(c.comment(f"Warning: {warning}") for warning in header.warnings),
         f"#ifndef ETHOSC_{macro}_H",
         f"#define ETHOSC_{macro}_H",
         "",
         *(f"#include {each}" for each in header.includes),
         "",
-        *constants,
+        *constants(header, macro),
+        *state_constants,
         *arrays,
-        *c.byte_array(f"{symbol}_data", header.data, section),
+        *c.byte_array(f"{symbol}_data", header.data, section and f'"{section}"'),
         *header.functions,
     ]
     return "\n".join([*lines, "#endif", ""])
 
 
+def constants(header: Header, macro: str) -> list[str]:
+    """The lines that define the model's sizes, and describe each input and output."""
+    metadata = header.metadata
+    overall = {
+        "TARGET": c.string(metadata.target),
+        "MEMORY_MODE": c.string(metadata.memory_mode),
+        "DATA_SIZE": len(header.data),
+        "DATA_CRC32": c.hexadecimal(zlib.crc32(header.data)),
+        **header.sizes,
+        "INPUT_COUNT": len(header.inputs),
+        "OUTPUT_COUNT": len(header.outputs),
+        "STATE_COUNT": len(header.states),
+    }
+    lines = [*c.defines(macro, overall), _LEGEND]
+    for side, buffers in ("INPUT", header.inputs), ("OUTPUT", header.outputs):
+        for index, buffer in enumerate(buffers):
+            lines += c.defines(f"{macro}_{side}{index}", _described(buffer, metadata))
+    return lines
+
+
 def _described(buffer: Buffer, metadata: Metadata) -> dict[str, object]:
     port = buffer.port
-    constants: dict[str, object] = {
+    described: dict[str, object] = {
         "NAME": c.string(port.name),
         "TYPE": c.type_of(buffer.dtype),
         "RANK": len(port.shape),
@@ -116,22 +140,41 @@ def _described(buffer: Buffer, metadata: Metadata) -> dict[str, object]:
         "BYTES": buffer.nbytes,
     }
     if buffer.offset is not None:
-        constants["OFFSET"] = buffer.offset
-    meaning, scale, zero_point = buffer.dtype.name, None, 0
+        described["OFFSET"] = buffer.offset
     if buffer.is_image and metadata.pixels:
-        meaning, scale = "pixels", 1 / 255
         for key, values in zip(("MEAN", "STD"), metadata.pixels, strict=True):
-            constants[key] = c.initializer(map(c.real, values))
-    elif buffer.dtype.kind in "iu":
-        meaning = "integer" if port.scale is None else "quantized"
-        scale, zero_point = port.scale, port.zero_point
-    elif meaning in ("float32", "float64"):
-        # The program does the quantizing, and the formula still holds.
-        meaning, scale = "real", 1.0
-    constants["MEANING"] = c.string(meaning)
+            described[key] = c.initializer(map(c.real, values))
+    meaning, scale, zero_point = meaning_of(buffer, metadata)
+    described["MEANING"] = c.string(meaning)
     if scale is not None:
-        constants |= {"SCALE": c.real(scale), "ZERO_POINT": f"({zero_point})"}
-    return constants
+        described |= {"SCALE": c.real(scale), "ZERO_POINT": f"({zero_point})"}
+    return described
+
+
+def meaning_of(buffer: Buffer, metadata: Metadata) -> Meaning:
+    port = buffer.port
+    if buffer.is_image and metadata.pixels:
+        return Meaning("pixels", 1 / 255, int(np.iinfo(buffer.dtype).min))
+    if buffer.dtype.kind in "iu":
+        return Meaning(
+            "integer" if port.scale is None else "quantized", port.scale, port.zero_point
+        )
+    if buffer.dtype.name in ("float32", "float64"):
+        # The program does the quantizing, and the formula still holds.
+        return Meaning("real", 1.0)
+    return Meaning(buffer.dtype.name)
+
+
+def first_state(buffer: Buffer, tie: StateTie) -> bytes:
+    """A state's first value: the model's own, that of the calibration data, or else real zeros."""
+    port = buffer.port
+    levels = tie.initial or tie.start
+    if buffer.dtype.kind in "iu":
+        return levels or np.full(port.shape, port.zero_point, buffer.dtype).tobytes()
+    if not levels or port.scale is None:
+        return bytes(buffer.nbytes)
+    real = (np.frombuffer(levels, port.dtype).astype(np.float32) - port.zero_point) * port.scale
+    return real.astype(buffer.dtype).tobytes()
 
 
 def initial_state(port: Port, own: bytes | None) -> bytes:

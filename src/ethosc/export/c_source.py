@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -26,7 +27,7 @@ _TYPES = {
 }
 _STORAGE = {"float": "float32", "double": "float64"}
 _LISTED_BYTES = 16 << 10
-_ITEMS_PER_LINE, _BYTES_PER_LINE = 16, 256
+_ITEMS_PER_LINE, _BYTES_PER_LINE, _COMMENT_WIDTH = 16, 256, 94
 # An octal digit is escaped too, so that none can lengthen a short escape before it.
 _ESCAPES = [
     chr(byte) if 32 <= byte < 127 and chr(byte) not in '"?\\01234567' else f"\\{byte:o}"
@@ -61,6 +62,10 @@ def string(text: str) -> str:
     return f'"{"".join(safe)}"'
 
 
+def hexadecimal(word: int) -> str:
+    return f"{word:#010x}u"
+
+
 def real(value: float, dtype: type[np.floating] = np.float32) -> str:
     suffix = "f" if dtype is np.float32 else ""
     if math.isnan(value):
@@ -72,6 +77,13 @@ def real(value: float, dtype: type[np.floating] = np.float32) -> str:
 
 def initializer(values: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, values)) + "}"
+
+
+def comment(text: str) -> str:
+    """A wrapped comment. Nothing in `text` can end it, join two lines or form a trigraph."""
+    printable = re.sub(r"[^ -~]|\\", "?", " ".join(text.split()))
+    safe = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)
+    return "/* " + "\n * ".join(textwrap.wrap(safe, _COMMENT_WIDTH)) + " */"
 
 
 def defines(prefix: str, constants: Mapping[str, object]) -> list[str]:
@@ -90,7 +102,8 @@ def array(symbol: str, values: np.ndarray) -> list[str]:
 
 
 def byte_array(symbol: str, data: bytes, section: str | None = None) -> list[str]:
-    """A large one is a string, which is under half the text and compiles many times faster."""
+    """A large array is written as a string, which is under half the text and compiles many times
+    faster. `section` is C source: a string literal, or a macro for one."""
     if len(data) <= _LISTED_BYTES:
         return _listed("uint8_t", symbol, [f"0x{byte:02x}" for byte in data], section)
     # C++ ends every string with a zero. Both file formats end with one too, so no byte is added.
@@ -108,5 +121,5 @@ def _listed(c_type: str, symbol: str, items: list[str], section: str | None) -> 
 
 
 def _declaration(c_type: str, symbol: str, count: int, section: str | None) -> str:
-    attributes = f"aligned({ALIGNMENT}), unused" + (f', section("{section}")' if section else "")
+    attributes = f"aligned({ALIGNMENT}), unused" + (f", section({section})" if section else "")
     return f"static const {c_type} {symbol}[{count}] __attribute__(({attributes}))"

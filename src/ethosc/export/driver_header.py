@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ethosc.export.c_header import Buffer, Header, StateBuffer, initial_state
-from ethosc.export.c_source import aligned, identifier
+from ethosc.export.c_header import Buffer, Header, StateBuffer, first_state
+from ethosc.export.c_source import aligned, hexadecimal, identifier
 from ethosc.formats.metadata import Metadata, Port
 from ethosc.formats.payload import Payload, Slot
 from ethosc.sim import Simulator
@@ -26,7 +26,7 @@ class _Feedback:
     read: int | None
     written: int
     checksum: int
-    """Of that value, on the test vector."""
+    """Of that value, on the test vector. State can be too large to store a second time."""
 
 
 def describe(
@@ -47,7 +47,7 @@ def describe(
     states, loops, kept = [], [], {}
     for tie in metadata.state:
         made, given = written[tie.output], read.get(tie.input)
-        initial = initial_state(made.port, tie.initial)
+        initial = first_state(made, tie)
         states.append(StateBuffer(tie.input, initial, {"OFFSET": end}))
         checksum = 0 if made.test is None else zlib.crc32(made.test.tobytes())
         loops.append(_Feedback(given.offset if given else None, made.offset or 0, checksum))
@@ -64,12 +64,9 @@ def describe(
     own = {tie.output for tie in metadata.state if tie.initial is not None}
     outputs = [buffer for output, buffer in written.items() if output not in own]
 
-    commands = payload.commands.ljust(aligned(len(payload.commands)), b"\0")
-    # Even with no weights, their address must be that of an aligned byte of the array.
-    weights = payload.weights.ljust(aligned(len(payload.weights) + 1), b"\0")
     sizes = {
         "COMMANDS_SIZE": len(payload.commands),
-        "WEIGHTS_OFFSET": len(commands),
+        "WEIGHTS_OFFSET": aligned(len(payload.commands)),
         "WEIGHTS_SIZE": len(payload.weights),
         "SCRATCH_SIZE": payload.scratch_size,
         "FAST_SCRATCH_SIZE": metadata.fast_scratch_size,
@@ -80,10 +77,17 @@ def describe(
     if test_inputs is not None:
         functions += code.self_test(len(inputs), len(outputs))
     includes = ("<stddef.h>", "<stdint.h>", "<string.h>", '"ethosu_driver.h"')
-    data = commands + weights
+    data = model_data(payload)
     return Header(
         "Arm's driver", data, metadata, sizes, inputs, outputs, states, includes, functions
     )
+
+
+def model_data(payload: Payload) -> bytes:
+    """The commands and then the weights, each padded to a line of the cache."""
+    commands = payload.commands.ljust(aligned(len(payload.commands)), b"\0")
+    # Even with no weights, their address must be that of an aligned byte of the array.
+    return commands + payload.weights.ljust(aligned(len(payload.weights) + 1), b"\0")
 
 
 def _buffers(
@@ -153,13 +157,16 @@ class _Code:
 
     def self_test(self, inputs: int, outputs: int) -> Iterator[str]:
         symbol = self._symbol
-        if self._states:
-            yield from _CRC32.format(symbol=symbol).split("\n")
-        yield "/* Runs the test vector. Returns 0 if every byte is the simulator's, 1 if one"
-        yield " * differs, or the driver's error. Any state is left reset. */"
+        yield from _CRC32.format(symbol=symbol).split("\n")
+        yield "/* Checks the model's data and runs the test vector. Returns 0 if every byte is the"
+        yield " * simulator's, 1 if one differs, 2 if the data does not match its checksum, or the"
+        yield " * driver's error. After a run, any state is left reset. */"
         yield from self._opening("self_test", "struct ethosu_driver *driver, void *arena")
         yield "    int status, differs = 0;"
         yield "    size_t i;"
+        checksum = f"{symbol}_crc32({symbol}_data, {self._macro}_DATA_SIZE)"
+        yield "    /* A changed weight seldom changes the outputs for any one input. */"
+        yield f"    if ({checksum} != {self._macro}_DATA_CRC32) return 2;"
         yield "    /* What an earlier run left must not pass for a result. */"
         yield f"    memset(base, 0xA5, {self._macro}_SCRATCH_SIZE);"
         for index in range(outputs):
@@ -179,7 +186,7 @@ class _Code:
             yield f"    differs |= memcmp({at}, {symbol}_test_output{index}, {size}) != 0;"
         for index, loop in enumerate(self._loops):
             at, size = self._place("STATE", index)
-            yield f"    differs |= {symbol}_crc32({at}, {size}) != {loop.checksum:#010x}u;"
+            yield f"    differs |= {symbol}_crc32({at}, {size}) != {hexadecimal(loop.checksum)};"
         yield from reset
         yield from ("    return status != 0 ? status : differs;", "}", "")
 
@@ -194,8 +201,8 @@ class _Code:
 
 
 _CRC32 = """\
-/* State can be as large as the weights, so the test vector holds only its checksum. */
-static inline uint32_t {symbol}_crc32(const uint8_t *bytes, size_t count) {{
+/* The CRC-32 of zlib. The bytes are volatile so that the compiler cannot work it out itself. */
+static inline uint32_t {symbol}_crc32(const volatile uint8_t *bytes, size_t count) {{
     uint32_t crc = 0xFFFFFFFFu;
     while (count--) {{
         crc ^= *bytes++;

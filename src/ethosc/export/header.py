@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ethosc.errors import CompileError, InputError
@@ -39,6 +39,7 @@ def as_header(artifact: Artifact, options: HeaderOptions, container: Callable[[s
             [spec.name for spec in signature.results],
             artifact.sample if options.test_vector else None,
         )
+    header = replace(header, warnings=artifact.report.all_warnings)
     return c_header.write(header, options.name, options.section)
 
 

@@ -12,6 +12,7 @@ from ethosc.cli.compile import compile
 from ethosc.cli.guard import guarded
 from ethosc.cli.inspect import inspect
 from ethosc.cli.ops import ops
+from ethosc.cli.project import project
 from ethosc.cli.run import run
 from ethosc.cli.targets import targets
 from ethosc.cli.terminal import private_stdout
@@ -58,7 +59,7 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """A compiler from PyTorch to Arm Ethos-U NPUs."""
+    """A compiler from PyTorch, .tflite and ONNX to Arm Ethos-U NPUs."""
 
 
 def _register(command: Callable[..., None]) -> None:
@@ -82,7 +83,7 @@ def _register(command: Callable[..., None]) -> None:
     app.command(cls=OptionalValues)(wrapper)
 
 
-for _command in compile, validate, run, inspect, ops, targets:
+for _command in compile, validate, project, run, inspect, ops, targets:
     _register(_command)
 
 

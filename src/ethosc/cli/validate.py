@@ -1,5 +1,7 @@
 """`ethosc validate`: a compiled file against the float model, with thresholds for CI."""
 
+import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,7 @@ from ethosc.cli.arguments import (
 )
 from ethosc.errors import CompileError, InputError
 from ethosc.report import Validation
+from ethosc.report.plain import plain
 
 
 def validate(
@@ -62,14 +65,42 @@ def validate(
     stream: Annotated[
         bool, typer.Option("--stream", help="Feed each --state output back to its input.")
     ] = False,
+    port: Annotated[
+        str | None,
+        typer.Option(
+            "--port",
+            metavar="PORT",
+            help="Run on a board with the firmware of 'ethosc project': a serial port such as "
+            "/dev/ttyACM0, or socket://HOST:PORT.",
+        ),
+    ] = None,
+    baud: Annotated[
+        int, typer.Option(metavar="RATE", min=1, help="The speed of the serial port.")
+    ] = 115_200,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            min=0.1,
+            max=86_400,
+            callback=finite,
+            help="How long the board may stay silent, or its NPU make no progress.",
+        ),
+    ] = 5.0,
     as_json: Json = False,
 ) -> None:
     """Measure a compiled model against the model that it came from."""
     means, stds = numbers("--mean", mean), numbers("--std", std)
-    with terminal.working() as progress:
+    with terminal.working() as progress, contextlib.ExitStack() as stack:
+        board = None
+        if port is not None:
+            from ethosc.deploy.board import connect
+
+            # A wrong port or a wrong firmware is found before torch is loaded.
+            board = stack.enter_context(connect(compiled, port, baud, timeout, progress))
         validation = ethosc.validate(
             model,
-            compiled,
+            board or compiled,
             data,
             labels=labels,
             mean=means,
@@ -78,10 +109,18 @@ def validate(
             stream=stream,
             progress=progress,
         )
+    document, text = validation.to_dict(), str(validation)
+    measured = board.measurement() if board else None
+    if measured:
+        validation = dataclasses.replace(validation, ran=f"the board at {plain(measured.port)}")
+        document = validation.to_dict() | {"board": measured.to_dict()}
+        text = f"{validation}\n\n{measured}"
     if as_json:
-        terminal.show_json(validation.to_dict())
+        terminal.show_json(document)
     else:
-        terminal.show(str(validation))
+        terminal.show(text)
+    if measured:
+        measured.require_match()
     require_thresholds(validation, min_sqnr, min_agreement)
 
 

@@ -1,0 +1,1 @@
+#include "micro_interpreter.h"

@@ -47,7 +47,8 @@ def test_a_hostile_name_stays_text_and_cycles_add_up(ethosc):
     page = Path("r.html").read_text("utf-8")
     assert "&lt;/script&gt;&lt;b&gt;&#34;*/" in page
     assert not re.search("</script|<b>", page)
-    assert "script" not in Path("m.h").read_text()
+    code = re.sub(r"/\*.*?\*/", "", Path("m.h").read_text(), flags=re.S)
+    assert not re.search(r"script|\*/", code)
     assert header_bytes("m.h") == Path("m.pte").read_bytes()
 
     cycles = int(re.search(r"estimated ([\d,]+) cycles", text)[1].replace(",", ""))

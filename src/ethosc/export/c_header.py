@@ -175,8 +175,3 @@ def first_state(buffer: Buffer, tie: StateTie) -> bytes:
         return bytes(buffer.nbytes)
     real = (np.frombuffer(levels, port.dtype).astype(np.float32) - port.zero_point) * port.scale
     return real.astype(buffer.dtype).tobytes()
-
-
-def initial_state(port: Port, own: bytes | None) -> bytes:
-    """State that the caller tied has no first value of its own, so it starts as real zeros."""
-    return own or np.full(port.shape, port.zero_point, port.dtype).tobytes()

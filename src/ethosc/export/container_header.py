@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ethosc.export.c_header import Buffer, Header, StateBuffer, initial_state
+from ethosc.export.c_header import Buffer, Header, StateBuffer, first_state
 from ethosc.export.c_source import aligned
 from ethosc.formats.metadata import Metadata
 from ethosc.formats.program import Endpoint, PlannedTensor, Program
@@ -89,8 +89,6 @@ def _states(
             states.append(StateBuffer(tie.input, tie.initial, {"INPUT": -1, "OUTPUT": -1}))
         elif tie.input in given and tie.output in made:
             at = {"INPUT": given.index(tie.input), "OUTPUT": made.index(tie.output)}
-            buffer = inputs[at["INPUT"]]
-            is_real = buffer.dtype.kind not in "iu"
-            initial = bytes(buffer.nbytes) if is_real else initial_state(buffer.port, tie.initial)
+            initial = first_state(inputs[at["INPUT"]], tie)
             states.append(StateBuffer(tie.input, initial, at))
     return states

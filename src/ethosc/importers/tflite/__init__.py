@@ -17,7 +17,7 @@ from ethosc.formats.tflite_model import Encoding
 from ethosc.formats.tflite_schema import Original
 from ethosc.graph.model import Call
 from ethosc.importers.source import Source
-from ethosc.importers.tflite import cutting
+from ethosc.importers.tflite import cutting, mediapipe, weights
 from ethosc.importers.tflite.exact import Tables
 from ethosc.importers.tflite.graph import Importer
 from ethosc.importers.tflite.sizes import fix_inputs
@@ -51,6 +51,9 @@ def _read(
         content = tflite_model.pack(model)
     given = fix_inputs(model, example_inputs)
     _require_small(model)
+    weights.densify(model)
+    weights.dequantize_dynamic_range(model)
+    mediapipe.replace_custom_operators(model)
     file = _File(content, model, Witness(model, given))
     importer = file.imported({}, exact)
     operators = model.subgraphs[0].operators

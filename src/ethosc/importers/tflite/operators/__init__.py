@@ -1,6 +1,7 @@
 """TFLite's builtins as ATen calls, in files by topic. Importing this registers them."""
 
 from ethosc.importers.tflite.operators import (  # noqa: F401
+    branches,
     control,
     elementwise,
     layers,

@@ -20,14 +20,6 @@ def loop(node: TfliteNode, *values: Any) -> Any:
     return values
 
 
-@converts("IF")
-def branch(node: TfliteNode, condition: Any, *values: Any) -> Any:
-    options = node.options
-    return node.run(
-        options.thenSubgraphIndex if _decided(condition) else options.elseSubgraphIndex, values
-    )
-
-
 @converts("STABLEHLO_COMPOSITE")
 def composite(node: TfliteNode, *values: Any) -> Any:
     return node.run(node.options.decompositionSubgraphIndex, values)

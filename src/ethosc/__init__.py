@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from ethosc.runtime import simulate
     from ethosc.validation import validate
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "EthosUCompileSpec": "dropin.spec",
     "EthosUPartitioner": "dropin.partitioner",
@@ -46,6 +48,7 @@ __all__ = [
     "EthosUPartitioner",
     "EthosUQuantizer",
     "QuantizationConfig",
+    "__version__",
     "compile",
     "get_symmetric_a8w4_quantization_config",
     "get_symmetric_a16w8_quantization_config",

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the ops that a PT2E program names
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -94,6 +93,9 @@ def start_autograd() -> None:
 
 def fake_mode() -> Any:
     """Sizes are fixed, but for those that depend on the data."""
+    # This imports SymPy, which only tracing needs.
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
     return torch._subclasses.FakeTensorMode(
         allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
     )

@@ -1,12 +1,15 @@
 """The `ethosc` program: its commands, and the options that they share."""
 
+import atexit
 import functools
+import gc
 import inspect as reflection
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from ethosc import __version__
 from ethosc.cli.arguments import OptionalValues
 from ethosc.cli.compile import compile
 from ethosc.cli.guard import guarded
@@ -19,6 +22,7 @@ from ethosc.cli.terminal import private_stdout
 from ethosc.cli.validate import validate
 
 _ALIASES = {"accelerator-config": "target", "optimize": "optimise"}
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 Debug = Annotated[
     bool, typer.Option("--debug", help="Show tracebacks, and torch's logs and warnings.")
@@ -45,9 +49,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"ethosc {version('ethosc')}")
+        typer.echo(f"ethosc {__version__}")
         raise typer.Exit
 
 
@@ -88,5 +90,9 @@ for _command in compile, validate, project, run, inspect, ops, targets:
 
 
 def main() -> None:
+    # Importing torch makes a million objects that never become garbage. By default Python
+    # examines them all many times over as they are made, and again when it exits.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     with private_stdout():
         app(prog_name="ethosc")

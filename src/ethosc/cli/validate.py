@@ -20,6 +20,7 @@ from ethosc.cli.arguments import (
     finite,
     numbers,
 )
+from ethosc.cli.paths import model_file, require_existing
 from ethosc.errors import CompileError, InputError
 from ethosc.report import Validation
 from ethosc.report.plain import plain
@@ -91,6 +92,8 @@ def validate(
 ) -> None:
     """Measure a compiled model against the model that it came from."""
     means, stds = numbers("--mean", mean), numbers("--std", std)
+    example = example_inputs(model, input_shape, input_value)
+    require_existing(model_file(model), compiled, data, labels)
     with terminal.working() as progress, contextlib.ExitStack() as stack:
         board = None
         if port is not None:
@@ -105,7 +108,7 @@ def validate(
             labels=labels,
             mean=means,
             std=stds,
-            example_inputs=example_inputs(model, input_shape, input_value),
+            example_inputs=example,
             stream=stream,
             progress=progress,
         )

@@ -6,6 +6,7 @@ So code that rewrites a model reads like PyTorch, and constants fold by themselv
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -234,11 +236,38 @@ def describe(op: Any, args: Any, kwargs: Any) -> Any:
             return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
         return torch.device("meta") if isinstance(leaf, torch.device) else leaf
 
+    if (result := _without_meta_kernel(op, args, kwargs)) is not None:
+        return result
     if op in (aten.index.Tensor, aten.index_put.default):
         # A constant mask decides the shape, so it must keep its data.
         indices = [x if isinstance(x, Tensor) else empty(x) for x in args[1]]
         return op(empty(args[0]), indices, *map_leaves(empty, tuple(args[2:])))
     return op(*map_leaves(empty, args), **map_leaves(empty, kwargs))
+
+
+def _without_meta_kernel(op: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """`describe` for the commonest ops. Their meta kernels import torch's tracing compiler, which
+    takes longer than compiling a small model. None leaves the call to those, errors included."""
+    shapes = [tuple(x.shape) for x in leaves((args, kwargs)) if isinstance(x, Call | Tensor)]
+    with contextlib.suppress(RuntimeError, ValueError, IndexError):
+        if op is aten.cat.default:
+            sizes, dim = np.array(shapes), args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            sizes[:, dim] = sizes[:, dim].sum()
+            (shape,) = set(map(tuple, sizes.tolist()))
+        elif torch.Tag.pointwise in getattr(op, "tags", ()):
+            shape = np.broadcast_shapes(*shapes)
+        else:
+            return None
+        # One element of each operand is enough to find the result's type.
+        args, kwargs = map_leaves(
+            lambda x: (
+                torch.ones([1] * x.ndim, dtype=x.dtype) if isinstance(x, Call | Tensor) else x
+            ),
+            (args, kwargs),
+        )
+        if isinstance(one := op(*args, **kwargs), Tensor):
+            return torch.empty(shape, dtype=one.dtype, device="meta")
+    return None
 
 
 def record(op: Any, args: Any, kwargs: dict[str, Any], example: Any) -> Any:

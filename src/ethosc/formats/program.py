@@ -56,6 +56,8 @@ class CpuCall:
     arguments: tuple[int, ...]
     """Indices of values. The result comes last."""
     overload: str = ""
+    position: int = 0
+    """Among the operators of a .tflite's main graph."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class NpuCall:
     """None if another compiler made the file."""
     arguments: tuple[int, ...]
     """Indices of values: the inputs, then the outputs."""
+    base: int = 0
+    """Where its scratch starts in a .tflite's arena."""
+    is_initial: bool = False
+    """It runs only in the first call after a reset."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reading a .tflite that was compiled for the NPU. Field numbers follow TFLite's schema.fbs."""
+"""Reading a .tflite that was compiled for the NPU."""
 
 from __future__ import annotations
 
@@ -9,12 +9,10 @@ import numpy as np
 
 from ethosc.errors import InputError
 from ethosc.formats import tflite_schema as schema
-from ethosc.formats.flatbuffer import Flatbuffer, FlatTable
 from ethosc.formats.metadata import Metadata, Port, numbered_key
 from ethosc.formats.payload import Payload, Slot
 from ethosc.formats.program import CpuCall, Endpoint, Instruction, NpuCall, PlannedTensor, Program
-
-_DTYPES = {code: np.dtype(name) for name, code in schema.TENSOR_TYPES.items()}
+from ethosc.formats.tflite_graphs import Graph, Graphs, Operator, Tensor
 
 
 def read(data: bytes) -> Program:
@@ -25,158 +23,123 @@ def read(data: bytes) -> Program:
 
 class _Reader:
     def __init__(self, data: bytes) -> None:
-        self._file = Flatbuffer(data, ".tflite")
-        self._root = self._file.root()
-        self._graph = self._file.pick(self._root.tables(2), 0, "subgraph")
-        self._tensors = self._graph.tables(0)
-        self._buffers = self._root.tables(4)
-        self._entries = {entry.text(0): entry.number(1, "I") for entry in self._root.tables(6)}
-        self._data, self._npu_calls, self._described = data, itertools.count(), dict[int, Port]()
+        self._data, self._graphs = data, Graphs(data)
+        self._main, self._file = self._graphs.main, self._graphs.file
+        self._npu_calls, self._described = itertools.count(), dict[int, Port]()
 
     def program(self) -> Program:
-        kinds = [_operator_name(code) for code in self._root.tables(1)]
-        operators = self._graph.tables(3)
-        names = [self._file.pick(kinds, each.number(0, "I"), "operator") for each in operators]
-        if schema.OPERATOR_NAME not in names:
+        main = self._main
+        if all(operator.name != schema.OPERATOR_NAME for operator in main.operators):
             raise InputError("this .tflite has no ethos-u operator: compile it first")
-        inputs, outputs = self._graph.numbers(1, "i"), self._graph.numbers(2, "i")
-        made = {index for each in operators for index in each.numbers(2, "i")}
         steps: list[Instruction] = []
-        for name, operator in zip(names, operators, strict=True):
-            if name == schema.OPERATOR_NAME:
-                steps.append(self._npu_call(operator, {*inputs, *made}))
+        for position, operator in enumerate(main.operators):
+            if operator.name == schema.OPERATOR_NAME:
+                steps.append(self._npu_call(operator))
                 continue
-            operands = (*operator.numbers(1, "i"), *operator.numbers(2, "i"))
-            steps.append(CpuCall(name, tuple(filter(self._is_computed, operands))))
-        if any(
-            index not in made and index not in inputs and not self._content(index)
-            for index in outputs
-        ):
+            operands = (i for i in operator.operands if _is_computed(main.tensors[i]))
+            steps.append(CpuCall(operator.name, tuple(operands), position=position))
+            steps += self._initial_calls(operator)
+        known = {*main.inputs, *(index for each in main.operators for index in each.outputs)}
+        if not all(i in known or main.tensors[i].data for i in main.outputs):
             raise self._file.damaged("nothing computes one of its outputs")
 
-        used = {*inputs, *outputs, *(index for step in steps for index in step.arguments)}
-        ports = {index: self._described.get(index) or self._port(index) for index in used}
-        tensors = {
-            i: PlannedTensor(np.dtype(p.dtype), p.shape, p.dim_order, data=self._content(i))
-            for i, p in ports.items()
-        }
+        used = {*main.inputs, *main.outputs, *(i for step in steps for i in step.arguments)}
+        ports = {i: self._described.get(i) or _port(main.tensors[i]) for i in used}
+        tensors = {i: self._planned(main.tensors[i], port) for i, port in ports.items()}
+        ends = [x.location[1] + x.nbytes for x in tensors.values() if x.location]
+        ends += [x.base + x.payload.scratch_size for x in steps if isinstance(x, NpuCall)]
         return Program(
             container=".tflite",
-            values=tuple(tensors.get(index) for index in range(len(self._tensors))),
+            values=tuple(tensors.get(index) for index in range(len(main.tensors))),
             steps=tuple(steps),
-            inputs=tuple(Endpoint(i, tensors[i], ports[i]) for i in inputs),
-            outputs=tuple(Endpoint(i, tensors[i], ports[i]) for i in outputs),
+            inputs=tuple(Endpoint(i, tensors[i], ports[i]) for i in main.inputs),
+            outputs=tuple(Endpoint(i, tensors[i], ports[i]) for i in main.outputs),
+            arena_sizes=(max(ends),),
             content=self._data,
         )
 
-    def _npu_call(self, operator: FlatTable, computed: set[int]) -> NpuCall:
+    def _npu_call(self, operator: Operator) -> NpuCall:
         """A variable tensor is both read and written, after the other operands on each side."""
-        arguments = operator.numbers(1, "i")
-        if len(arguments) < schema.BUFFER_INPUTS:
-            raise self._file.damaged("the ethos-u operator has too few inputs")
-        buffers, read = arguments[: schema.BUFFER_INPUTS], arguments[schema.BUFFER_INPUTS :]
-        variables = tuple(filter(self._is_variable, read))
+        tensors, read = self._main.tensors, operator.inputs[schema.BUFFER_INPUTS :]
+        read = tuple(i for i in read if i >= 0 and _is_computed(tensors[i]))
+        variables = tuple(index for index in read if tensors[index].is_variable)
         inputs, outputs = (
-            tuple(index for index in side if not self._is_variable(index))
-            for side in (read, operator.numbers(2, "i"))
+            tuple(index for index in side if not tensors[index].is_variable)
+            for side in (read, operator.outputs)
         )
-        if not computed.issuperset(inputs):
-            raise InputError("the ethos-u operator has constant inputs: not supported")
-        payload, metadata = self._payload(buffers, inputs, outputs), None
-        if (key := numbered_key(next(self._npu_calls))) in self._entries:
-            metadata = Metadata.from_bytes(self._buffer(self._entries[key]))
-            metadata.require_describes(payload)
+        call, metadata = self._call(self._main, operator, inputs, outputs), None
+        if record := self._graphs.metadata.get(numbered_key(next(self._npu_calls))):
+            metadata = Metadata.from_bytes(record)
+            metadata.require_describes(call.payload)
             # Only this record knows the shapes that PyTorch sees.
             described = (*metadata.inputs, *metadata.outputs)
             for index, own in zip((*inputs, *outputs), described, strict=True):
-                self._described[index] = dataclasses.replace(own, dtype=self._port(index).dtype)
+                self._described[index] = dataclasses.replace(own, dtype=_port(tensors[index]).dtype)
         if variables:
-            inputs, outputs = (*inputs, *variables), (*outputs, *variables)
-            payload = self._payload(buffers, inputs, outputs)
+            call = self._call(self._main, operator, (*inputs, *variables), (*outputs, *variables))
+        payload = call.payload
         if metadata and not metadata.fast_scratch_size:
             payload = dataclasses.replace(payload, fast_scratch_size=0)
-        return NpuCall(payload, metadata, (*inputs, *outputs))
+        return dataclasses.replace(call, payload=payload, metadata=metadata)
 
-    def _is_variable(self, index: int) -> bool:
-        return bool(self._table(index).number(5, "B"))
+    def _initial_calls(self, operator: Operator) -> list[NpuCall]:
+        """On a U85, the NPU itself may give the variables their first values."""
+        if operator.name != "CALL_ONCE":
+            return []
+        index = operator.options.number(0, "i") if operator.options else 0
+        graph = self._file.pick(self._graphs.all, index, "subgraph")
+        calls = (x for x in graph.operators if x.name == schema.OPERATOR_NAME)
+        return [dataclasses.replace(self._call(graph, x, (), ()), is_initial=True) for x in calls]
 
-    def _is_computed(self, index: int) -> bool:
-        """Whether it holds numbers that change. A resource variable's handle does not."""
-        if index == -1 or self._table(index).number(1, "b") not in _DTYPES:
-            return False
-        return self._is_variable(index) or not self._has_data(index)
-
-    def _has_data(self, index: int) -> bool:
-        buffer = self._file.pick(self._buffers, self._table(index).number(2, "I"), "buffer")
-        return buffer.length(0) > 0
-
-    def _content(self, index: int) -> memoryview | None:
-        """That of a constant, or what TFLite Micro first fills a variable tensor with."""
-        tensor = self._tensor(index)
-        if self._is_variable(index):
-            level = self._port(index).zero_point & 0xFF if tensor.dtype == np.int8 else 0
-            return np.broadcast_to(np.uint8(level), tensor.nbytes).copy().data
-        if not self._has_data(index):
-            return None
-        if len(data := self._buffer(self._table(index).number(2, "I"))) != tensor.nbytes:
-            raise self._file.damaged("a constant has the wrong size")
-        return memoryview(data)
-
-    def _payload(
-        self, buffers: tuple[int, ...], inputs: tuple[int, ...], outputs: tuple[int, ...]
-    ) -> Payload:
-        commands, constants, scratch, fast_scratch = buffers
-        if schema.MEMORY_PLAN not in self._entries:
+    def _call(
+        self, graph: Graph, operator: Operator, inputs: tuple[int, ...], outputs: tuple[int, ...]
+    ) -> NpuCall:
+        buffers = operator.inputs[: schema.BUFFER_INPUTS]
+        if len(buffers) < schema.BUFFER_INPUTS or min(buffers) < 0:
+            raise self._file.damaged("the ethos-u operator has too few inputs")
+        commands, constants, scratch, fast = (graph.tensors[index] for index in buffers)
+        if scratch.offset == schema.UNPLANNED:
             raise self._file.damaged("it has no offline memory plan")
-        words = self._buffer(self._entries[schema.MEMORY_PLAN])
-        plan = np.frombuffer(words, "<i4", len(words) // 4)[3:].tolist()
 
         def slot(index: int) -> Slot:
-            start, base = (self._file.pick(plan, i, "planned tensor") for i in (index, scratch))
-            port = self._port(index)
-            if not 0 <= base <= start:
-                raise InputError(f"{port.name!r} is not planned in the NPU's scratch")
-            return Slot(port.shape, np.dtype(port.dtype).itemsize, start - base)
+            tensor = graph.tensors[index]
+            if tensor.offset < scratch.offset:
+                raise InputError(f"{tensor.name!r} is not planned in the NPU's scratch")
+            size = np.dtype(_port(tensor).dtype).itemsize
+            return Slot(tensor.shape, size, tensor.offset - scratch.offset)
 
-        return Payload(
-            commands=self._buffer(self._table(commands).number(2, "I")),
-            weights=self._buffer(self._table(constants).number(2, "I")),
-            scratch_size=self._tensor(scratch).nbytes,
+        payload = Payload(
+            commands=commands.data,
+            weights=constants.data,
+            scratch_size=scratch.nbytes,
             inputs=tuple(map(slot, inputs)),
             outputs=tuple(map(slot, outputs)),
             # With no fast scratch, Vela hands the operator the scratch twice.
-            fast_scratch_size=0 if fast_scratch == scratch else self._tensor(fast_scratch).nbytes,
+            fast_scratch_size=0 if fast is scratch else fast.nbytes,
         )
+        return NpuCall(payload, None, (*inputs, *outputs), scratch.offset)
 
-    def _port(self, index: int) -> Port:
-        table, tensor = self._table(index), self._tensor(index)
-        port = Port(table.text(3), tensor.shape, tensor.dtype.name, tensor.dim_order)
-        if quantization := table.table(4):
-            scales, zero_points = quantization.numbers(2, "f"), quantization.numbers(3, "q")
-            if len(scales) == len(zero_points) == 1 and scales[0]:
-                return dataclasses.replace(port, scale=scales[0], zero_point=zero_points[0])
-        return port
-
-    def _tensor(self, index: int) -> PlannedTensor:
-        table = self._table(index)
-        if (dtype := _DTYPES.get(code := table.number(1, "b"))) is None:
-            raise InputError(f"the file has a tensor of TFLite's type {code}")
-        shape = table.numbers(0, "i")
-        return PlannedTensor(dtype, shape, tuple(range(len(shape))))
-
-    def _table(self, index: int) -> FlatTable:
-        return self._file.pick(self._tensors, index, "tensor")
-
-    def _buffer(self, index: int) -> bytes:
-        return self._file.pick(self._buffers, index, "buffer").data(0)
+    def _planned(self, tensor: Tensor, port: Port) -> PlannedTensor:
+        """With a constant's content, or what TFLite Micro first fills a variable tensor with."""
+        location = None if tensor.data or tensor.offset < 0 else (0, tensor.offset)
+        planned = PlannedTensor(np.dtype(port.dtype), port.shape, port.dim_order, location)
+        if tensor.is_variable:
+            level = port.zero_point & 0xFF if tensor.dtype == np.int8 else 0
+            return dataclasses.replace(planned, data=np.full(tensor.nbytes, level, np.uint8).data)
+        if tensor.data and len(tensor.data) != tensor.nbytes:
+            raise self._file.damaged("a constant has the wrong size")
+        return dataclasses.replace(planned, data=memoryview(tensor.data) or None)
 
 
-def _operator_name(table: FlatTable) -> str:
-    # Codes outgrew their first field, a byte; the larger of the two is the real one.
-    code = max(table.number(0, "b"), table.number(3, "i"))
-    if code == schema.CUSTOM_OPERATOR:
-        return table.text(1)
-    from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
+def _is_computed(tensor: Tensor) -> bool:
+    """Whether it holds numbers that change. A resource variable's handle does not."""
+    return tensor.dtype is not None and not tensor.data
 
-    names = (name for name, value in vars(BuiltinOperator).items() if value == code)
-    return next(names, f"operator {code}")
+
+def _port(tensor: Tensor) -> Port:
+    if tensor.dtype is None:
+        raise InputError(f"the file's tensor {tensor.name!r} is of a type that holds no numbers")
+    port = Port(tensor.name, tensor.shape, tensor.dtype.name, tuple(range(len(tensor.shape))))
+    if len(tensor.scales) == len(tensor.zero_points) == 1 and tensor.scales[0]:
+        return dataclasses.replace(port, scale=tensor.scales[0], zero_point=tensor.zero_points[0])
+    return port

@@ -21,7 +21,10 @@ UNPLANNED = -1
 ABOUT_TENSORS = (MEMORY_PLAN, "COMPRESSION_METADATA", "model_control_dependencies")
 """Metadata that names tensors or operators by position, and so holds for no other graph."""
 
-TENSOR_TYPES = {"float32": 0, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9}
+TENSOR_TYPES = {
+    "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7,
+    "complex64": 8, "int8": 9, "float64": 10, "uint64": 12, "uint32": 15, "uint16": 16,
+}  # fmt: skip
 
 
 class StateKind(enum.Enum):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ethosc.formats.program import CpuCall, Instruction, Jump, Move, NpuCall, Pl
 from ethosc.messages import summary
 from ethosc.runtime import delegate, kernels
 from ethosc.sim import Simulator
+from ethosc.sim.memory import Region
 
 Kernel = Callable[[Sequence[Any]], Any]
 """Takes a call's arguments, with tensors as views of their memory, and writes its results."""
@@ -38,7 +39,8 @@ class Interpreter:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._kernels = _find_kernels(program) if program.container == ".pte" else {}
-        self._memory = _allocate(program)
+        self._arenas, self._memory = _allocate(program)
+        self._is_fresh = True
         self._tflite = _tflite_operators(program, self._memory)
         self._simulator = functools.cache(Simulator)
         # By value: the index of the one that it now stands for, and a counter's latest number.
@@ -46,23 +48,32 @@ class Interpreter:
         self._numbers: dict[int, Any] = {}
         for call in program.npu_calls:
             self._simulator(call.payload)
-            delegate.check_binding(call.payload, [self.stored(index) for index in call.arguments])
+            if program.container == ".pte":
+                delegate.check_binding(call.payload, list(map(self.stored, call.arguments)))
         self.reset()
 
     def reset(self) -> None:
         """As when it was loaded. Planned tensors overlap, so first values go in last."""
-        self._moved, self._numbers = {}, {}
+        self._moved, self._numbers, self._is_fresh = {}, {}, True
         if self._tflite:
             self._tflite.reset()
-        for index, memory in self._memory.items():
-            if self._tensor(index).location:
-                memory[...] = 0
+        for arena in self._arenas:
+            arena.data.fill(0)
+            arena.unwritten.fill(1)
         for index in self._memory:
             if (data := self._tensor(index).data) is not None:
                 self.write(index, data)
 
     def write(self, index: int, data: bytes | memoryview) -> None:
         self.stored(index).reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+        self._define([index])
+
+    def _define(self, indices: Iterable[int]) -> None:
+        """The CPU has written these tensors, so the NPU may read them."""
+        for tensor in map(self._tensor, indices):
+            if tensor.location:
+                arena, offset = tensor.location
+                self._arenas[arena].part(offset, tensor.nbytes).unwritten.fill(0)
 
     def stored(self, index: int) -> np.ndarray:
         """A tensor's memory, in the order that it is stored."""
@@ -77,18 +88,33 @@ class Interpreter:
     def run(self) -> None:
         steps, position = self._program.steps, 0
         self._moved, self._numbers = {}, {}
+        self._define(endpoint.value for endpoint in self._program.inputs)
+        is_first, self._is_fresh = self._is_fresh, False
         for _ in range(len(steps) + MAX_REPEATED_STEPS):
             if position >= len(steps):
                 return
             step = steps[position]
             position += 1
             if self._tflite and isinstance(step, CpuCall):
-                self._tflite.run(position - 1)
+                self._tflite.run(step.position)
+                self._define(step.arguments)
+            elif isinstance(step, NpuCall) and self._program.container == ".tflite":
+                if is_first or not step.is_initial:
+                    self._run_in_arena(step, steps[position:])
             elif not isinstance(step, Jump):
                 self._execute(step)
             elif not np.all(self._argument(*step.arguments)):
                 position = step.destination
         raise SimulationError(f"the program's loops go on for over {MAX_REPEATED_STEPS:,} steps")
+
+    def _run_in_arena(self, call: NpuCall, later: Sequence[Instruction]) -> None:
+        """TFLite Micro copies nothing. Several calls may each write a part of one tensor."""
+        payload = call.payload
+        rewritten = {i for x in later if isinstance(x, NpuCall) for i in _written_by(x)}
+        pairs = zip(payload.outputs, _written_by(call), strict=True)
+        finished = [slot for slot, index in pairs if index not in rewritten]
+        scratch = self._arenas[0].part(call.base, payload.scratch_size)
+        self._simulator(payload).run_in(scratch, finished)
 
     def _execute(self, step: Instruction) -> None:
         if isinstance(step, NpuCall):
@@ -127,6 +153,10 @@ class Interpreter:
         return tensor
 
 
+def _written_by(call: NpuCall) -> tuple[int, ...]:
+    return call.arguments[len(call.payload.inputs) :]
+
+
 def _tflite_operators(program: Program, memory: dict[int, np.ndarray]) -> Any:
     if program.container != ".tflite" or not program.cpu_operators:
         return None
@@ -158,8 +188,8 @@ def _find_kernel(name: str, overload: str) -> Kernel | None:
     return torch_kernels.find(name, overload)
 
 
-def _allocate(program: Program) -> dict[int, np.ndarray]:
-    """Each tensor's memory, in stored order. Planned tensors overlap just as on the device."""
+def _allocate(program: Program) -> tuple[list[Region], dict[int, np.ndarray]]:
+    """The arenas, and each tensor's memory in stored order. They overlap as on the device."""
     tensors = {
         i: value for i, value in enumerate(program.values) if isinstance(value, PlannedTensor)
     }
@@ -169,13 +199,13 @@ def _allocate(program: Program) -> dict[int, np.ndarray]:
             f"the program's tensors need {total:,} bytes; "
             f"the limit is {MAX_TENSOR_MEMORY >> 20} MiB"
         )
-    arenas = [np.zeros(size, np.uint8) for size in program.arena_sizes]
+    arenas = list(map(Region.undefined, program.arena_sizes))
     stored = {}
     for index, tensor in tensors.items():
         if tensor.location is None:
             memory = np.zeros(tensor.nbytes, np.uint8)
         else:
             arena, offset = tensor.location
-            memory = arenas[arena][offset : offset + tensor.nbytes]
+            memory = arenas[arena].part(offset, tensor.nbytes).data
         stored[index] = memory.view(tensor.dtype).reshape(tensor.stored_shape)
-    return stored
+    return arenas, stored

@@ -8,6 +8,8 @@ import numpy as np
 
 from ethosc.errors import InputError
 from ethosc.formats import tflite_model
+from ethosc.formats.tflite_model import Encoding
+from ethosc.formats.tflite_schema import OPERATOR_NAME
 from ethosc.runtime.litert import LiteRtError, LiteRtModel
 
 
@@ -48,9 +50,13 @@ class CpuOperators:
             )
             self._variables[self._handles[subgraph, inputs[0]]] = np.array(value)
         elif subgraph:
+            if name == OPERATOR_NAME:
+                return
             raise InputError(f"the simulator cannot run {name} in a model's initialization")
         elif name == "READ_VARIABLE":
-            self._stored[outputs[0]][...] = self._variables[self._handles[0, inputs[0]]]
+            # Until it is assigned, a variable holds its zero point.
+            zero = Encoding.of(self._model.subgraphs[0].tensors[outputs[0]]).zero_point
+            self._stored[outputs[0]][...] = self._variables.get(self._handles[0, inputs[0]], zero)
         elif name != "CALL_ONCE":
             self._run_alone(operator, position)
         elif (index := options.initSubgraphIndex) not in self._called:

@@ -66,9 +66,26 @@ class Block(NamedTuple):
         return ByteRange(self.region, low, high - low)
 
 
+class Region(NamedTuple):
+    """Bytes, with a 1 for each that holds no defined value."""
+
+    data: np.ndarray
+    unwritten: np.ndarray
+
+    @classmethod
+    def undefined(cls, size: int) -> Region:
+        return cls(np.zeros(size, np.uint8), np.ones(size, np.uint8))
+
+    def part(self, start: int, length: int) -> Region:
+        return Region(self.data[start : start + length], self.unwritten[start : start + length])
+
+
 class Memory:
-    def __init__(self, constants: bytes, sizes: dict[int, int]) -> None:
-        """`sizes` gives the regions that can be written. They start with no defined content."""
+    def __init__(
+        self, constants: bytes, sizes: dict[int, int], scratch: Region | None = None
+    ) -> None:
+        """`sizes` gives the regions that can be written. They start with no defined content, but
+        for a `scratch` that is given."""
         self._data = {CONSTANTS: np.frombuffer(constants, np.uint8)}
         self._unwritten: dict[int, np.ndarray] = {}
         for region, size in sizes.items():
@@ -77,8 +94,8 @@ class Memory:
                     f"the {region_name(region)} region has {size:,} bytes; "
                     f"the simulator's limit is {MAX_REGION_BYTES >> 20} MiB"
                 )
-            self._data[region] = np.zeros(size, np.uint8)
-            self._unwritten[region] = np.ones(size, np.uint8)
+            given = scratch if region == SCRATCH else None
+            self._data[region], self._unwritten[region] = given or Region.undefined(size)
 
     def read(self, block: Block) -> np.ndarray:
         """A view of the block, valid until the next write."""

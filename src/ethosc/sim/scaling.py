@@ -23,6 +23,8 @@ class Rounding(Enum):
     FLOOR = auto()
     NATURAL = auto()
     """Halves go up."""
+    SYMMETRIC = auto()
+    """Halves go away from zero."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,8 @@ def shift_right(values: np.ndarray, shift: Integers, rounding: Rounding) -> np.n
         nudge = (shift > 31) * (1 << 30)
         rounded += nudge
         rounded -= (values < 0) * (2 * nudge)
+    if rounding is Rounding.SYMMETRIC:
+        rounded -= (values < 0) & (half > 0)
     rounded >>= shift
     return rounded
 

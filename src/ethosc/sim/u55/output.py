@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ethosc.errors import SimulationError
+from ethosc.sim.activations import BuiltIn
 from ethosc.sim.feature_map import LIMITS, FeatureMap, output_shape
 from ethosc.sim.hardware import TABLE_BYTES, Hardware
 from ethosc.sim.memory import SHRAM, Block, ByteRange, Memory
@@ -23,6 +24,7 @@ _FORCED_RANGES: dict[int, np.dtype] = {
 }
 _ROUNDINGS = (Rounding.DOUBLE, Rounding.FLOOR, Rounding.NATURAL)
 _ACCUMULATOR_BITS = {0: 32, 1: 40}
+_BUILT_IN = {3: BuiltIn.TANH, 4: BuiltIn.SIGMOID}
 _SMALLEST_SHRAM = 16 << 10
 """A chip with so little lends the table area to any operation that has no table."""
 
@@ -53,6 +55,7 @@ class U55Output:
     low: int
     high: int
     table: LookupTable | None
+    built_in: BuiltIn | None
     borrowed: ByteRange | None
     """The table area, if the operation overwrites it."""
 
@@ -75,17 +78,18 @@ class U55Output:
             if low > high:
                 raise SimulationError(f"its activation range, {low} to {high}, is empty")
 
-        table = None
+        table = built_in = None
         if _FIRST_TABLE <= function < _FIRST_TABLE + _TABLES:
             table = _table(function - _FIRST_TABLE, hardware, clamped_type, target.dtype)
+        elif function in _BUILT_IN:
+            built_in = _BUILT_IN[function].require_modelled(target.dtype)
         elif function:
-            name = {3: "tanh", 4: "sigmoid"}.get(function, str(function))
-            raise SimulationError(f"the built-in activation {name} is not modelled")
+            raise SimulationError(f"activation function {function} is not modelled")
         rounding = decode_rounding(registers["OFM_PRECISION"])
         borrowed = None
         if table is None and hardware.shram_size == _SMALLEST_SHRAM:
             borrowed = ByteRange(SHRAM, hardware.shram_size - TABLE_BYTES, TABLE_BYTES)
-        return cls(target, rounding, zero_point, low, high, table, borrowed)
+        return cls(target, rounding, zero_point, low, high, table, built_in, borrowed)
 
     def footprint(self, reads: list[Block]) -> Footprint:
         """Of an operation that ends in this stage, and before it reads these."""
@@ -95,6 +99,8 @@ class U55Output:
 
     def store(self, memory: Memory, values: np.ndarray) -> np.ndarray:
         """Finish scaled results, which it may overwrite, and return them as written."""
+        if self.built_in:
+            values = self.built_in(values)
         if self.zero_point:
             values += self.zero_point
         np.maximum(values, self.low, out=values)
@@ -108,7 +114,7 @@ class U55Output:
         return stored
 
     def __str__(self) -> str:
-        text = str(self.map)
+        text = str(self.map) + (f" {self.built_in.value}" if self.built_in else "")
         if (self.low, self.high) != LIMITS[self.map.dtype]:
             text += f" clamp={self.low}..{self.high}"
         return text + (f" table={self.table.span}" if self.table else "")

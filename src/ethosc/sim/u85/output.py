@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ethosc.errors import SimulationError
+from ethosc.sim.activations import BuiltIn
 from ethosc.sim.feature_map import LIMITS, FeatureMap, output_shape
 from ethosc.sim.memory import Block
 from ethosc.sim.operation import Footprint, Machine
@@ -27,6 +28,7 @@ _TABLE_TYPES = {
         (9, "<i2", "<i4"),
     )
 }
+_BUILT_IN = {10: BuiltIn.TANH, 11: BuiltIn.SIGMOID}
 _NO_CLAMP = 0x1000
 
 
@@ -35,6 +37,7 @@ class U85Output:
     map: FeatureMap | ChainBuffer
     clamp: tuple[int, int] | None
     table: LookupTable | None
+    built_in: BuiltIn | None
     reversed_axis: int | None
     axes: str
     """The order in which it stores height, width and channels."""
@@ -52,7 +55,10 @@ class U85Output:
         else:
             height, width, depth = (shape[_AXES.index(axis)] for axis in axes)
             target = map_in_memory(registers, "OFM", (height, width, depth), widest=8)
+        built_in = _BUILT_IN.get(registers["ACTIVATION"] & 0x1F)
         table = _table(registers["ACTIVATION"], target.dtype)
+        if built_in:
+            built_in.require_modelled(target.dtype)
         clamped_type = table.index_type if table else target.dtype
         if target.zero_point and clamped_type.itemsize >= 4:
             raise SimulationError("a zero point on a 32-bit output is not modelled")
@@ -65,7 +71,7 @@ class U85Output:
             if low > high:
                 raise SimulationError(f"its activation range, {low} to {high}, is empty")
             clamp = low, high
-        return cls(target, clamp, table, reverse - 1 if reverse else None, axes)
+        return cls(target, clamp, table, built_in, reverse - 1 if reverse else None, axes)
 
     def footprint(self, reads: list[Block]) -> Footprint:
         """Of an operation that ends in this stage, and before it reads these."""
@@ -74,6 +80,8 @@ class U85Output:
 
     def store(self, machine: Machine, values: np.ndarray) -> np.ndarray:
         """Finish scaled results, which it may overwrite, and return them as written."""
+        if self.built_in:
+            values = self.built_in(values)
         if self.map.zero_point:
             values += self.map.zero_point
         if self.clamp:
@@ -98,7 +106,7 @@ class U85Output:
         return stored
 
     def __str__(self) -> str:
-        text = str(self.map)
+        text = str(self.map) + (f" {self.built_in.value}" if self.built_in else "")
         if self.axes != _AXES:
             text += f" transpose={self.axes}"
         if self.reversed_axis is not None:
@@ -110,11 +118,10 @@ class U85Output:
 
 def _table(activation: int, output_type: np.dtype) -> LookupTable | None:
     function, number = activation & 0x1F, activation >> 5 & 7
-    if not function:
+    if not function or function in _BUILT_IN:
         return None
     if function not in _TABLE_TYPES:
-        name = {10: "tanh", 11: "sigmoid"}.get(function, str(function))
-        raise SimulationError(f"the built-in activation {name} is not modelled")
+        raise SimulationError(f"activation function {function} is not modelled")
     index, result = _TABLE_TYPES[function]
     if result != output_type:
         raise SimulationError(f"its table gives {result}, but its output is {output_type}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -55,6 +56,8 @@ class U85Pooling:
         if not accumulators.start_from_zero or accumulators.drain is None:
             raise SimulationError("pooling with kept or preloaded accumulators is not modelled")
         _require_modelled(mode, window, registers)
+        if mode is U85PoolingMode.AVERAGE_POOL and window.kernel != (1, 1):
+            _ignore_scale(accumulators, window)
         require_in_memory(registers, "IFM")
         depth = registers["IFM_DEPTH_M1"] + 1 if mode is U85PoolingMode.REDUCE_SUM else shape[2]
         source = window.decode_input(registers, depth)
@@ -92,6 +95,17 @@ class U85Pooling:
         if self.input is None:
             return self.accumulators.describe("pass")
         return self.accumulators.describe(f"{self.mode.name.lower()} {self.window}", self.input)
+
+
+def _ignore_scale(accumulators: Accumulators, window: SlidingWindow) -> None:
+    """An average has a divider of its own. Vela 5 writes a scale of 1, and Vela 4.5 one of
+    1 / count. Both mean the plain average, so what any other scale would do is not known."""
+    assert accumulators.drain
+    scale, output = accumulators.drain
+    factor = scale.multiplier / 2**scale.shift if isinstance(scale, ScaleRegister) else 0
+    if factor != 1 and not math.isclose(factor * math.prod(window.kernel), 1, rel_tol=1e-6):
+        raise SimulationError(f"an average with a scale of {scale} is not modelled")
+    accumulators.drain = ScaleRegister(1, 0, Rounding.NATURAL, 0), output
 
 
 def _require_modelled(mode: U85PoolingMode, window: SlidingWindow, registers: Registers) -> None:

@@ -11,7 +11,7 @@ from ethosc.sim.memory import Block, ByteRange, Memory
 from ethosc.sim.registers import Registers
 from ethosc.sim.scaling import Rounding, scale
 
-_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.NATURAL, 5: Rounding.FLOOR}
+_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.NATURAL, 3: Rounding.SYMMETRIC, 5: Rounding.FLOOR}
 
 # A wider accumulator takes a wider bias, which leaves less room for the multiplier.
 _RECORD_32 = np.dtype([("bias", "<i4"), ("multiplier", "<u4"), ("shift", "<u2")])

@@ -24,11 +24,14 @@ class BoundaryTensor:
     call: Call
     quant: QParams
     order: ir.Shape
+    is_int64: bool = False
+    """The NPU writes each element as two words, of which the second is the sign."""
 
     @property
     def dtype(self) -> torch.dtype:
         """That of its levels in PyTorch."""
-        if self.call.dtype in (torch.bool, torch.uint8):
+        if self.call.dtype in (torch.bool, torch.uint8) or self.is_int64:
+            assert self.call.dtype
             return self.call.dtype
         return quant_arguments(self.quant)[-1]
 
@@ -37,6 +40,8 @@ class BoundaryTensor:
         return levels.permute(self.order).numpy().astype(self.quant.dtype.numpy)
 
     def from_npu(self, levels: np.ndarray) -> Tensor:
+        if self.is_int64:
+            levels = np.ascontiguousarray(levels).reshape(-1).view(np.int64)
         stored = torch.tensor(levels).reshape([self.call.shape[axis] for axis in self.order])
         return stored.permute(np.argsort(self.order).tolist()).to(self.dtype)
 

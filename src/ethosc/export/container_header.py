@@ -9,12 +9,12 @@ import numpy as np
 
 from ethosc.export.c_header import Buffer, Header, StateBuffer, first_state
 from ethosc.export.c_source import aligned
+from ethosc.formats import tflite_micro
 from ethosc.formats.metadata import Metadata
-from ethosc.formats.program import Endpoint, PlannedTensor, Program
+from ethosc.formats.program import Endpoint, Program
+from ethosc.formats.tflite_graphs import Graphs
 from ethosc.runtime import LoadedModel, read_program
 
-# TFLite Micro's own records measure under 512 bytes, and 80 more for each input and output.
-_INTERPRETER_BYTES, _BYTES_PER_TENSOR, _BYTES_PER_OPERATOR = 4096, 128, 512
 # ExecuTorch aligns the scratch, and borrows the same allocator to look its kernels up.
 _ALLOCATOR_BYTES = 16 + 1024
 
@@ -40,23 +40,21 @@ def describe(
         outputs = [replace(x, test=test) for x, test in zip(outputs, made, strict=True)]
     if program.container == ".pte":
         runtime = "ExecuTorch"
-        sizes["ARENA_SIZE"] = aligned(scratch + _ALLOCATOR_BYTES)
+        sizes["ARENA_SIZE"] = temporary_size(scratch)
         sizes["PLANNED_SIZE"] = sum(program.arena_sizes)
         inputs, outputs = _named(inputs, input_names), _named(outputs, output_names)
     else:
         runtime = "TFLite Micro"
-        records = _INTERPRETER_BYTES + _BYTES_PER_TENSOR * (len(inputs) + len(outputs))
-        sizes["ARENA_SIZE"] = aligned(max(scratch, fast) + records + _for_cpu(program))
+        graphs = Graphs(file)
+        sizes["ARENA_SIZE"] = tflite_micro.arena_size(graphs)
+        sizes["RESOURCE_VARIABLES"] = len(tflite_micro.resource_variables(graphs))
     states = _states(program, metadata, inputs, outputs)
     return Header(runtime, file, metadata, sizes, inputs, outputs, states)
 
 
-def _for_cpu(program: Program) -> int:
-    """The most that a .tflite's CPU operators add, but for working memory that kernels ask for."""
-    on_npu = {index for call in program.npu_calls for index in call.arguments}
-    apart = (x for i, x in enumerate(program.values) if i not in on_npu)
-    tensors = sum(aligned(x.nbytes) for x in apart if isinstance(x, PlannedTensor))
-    return tensors + _BYTES_PER_OPERATOR * (len(program.steps) - 1)
+def temporary_size(scratch: int) -> int:
+    """Of ExecuTorch's temporary allocator, from which its backend takes the scratch."""
+    return aligned(scratch + _ALLOCATOR_BYTES)
 
 
 def _buffer(endpoint: Endpoint, is_image: bool) -> Buffer:

@@ -16,6 +16,7 @@ from ethosc.errors import CompileError
 from ethosc.formats import tflite_schema as schema
 from ethosc.formats.metadata import KEY, Metadata, Port
 from ethosc.formats.payload import Payload, Slot
+from ethosc.formats.tflite_micro import padded
 
 _NO_DATA, _COMMANDS, _CONSTANTS, _MEMORY_PLAN, _METADATA = range(5)
 
@@ -33,11 +34,12 @@ class _Tensor:
 
 def write(payload: Payload, metadata: Metadata) -> bytes:
     metadata.require_describes(payload)
+    fast_size, fast_offset = fast_scratch(metadata.fast_scratch_size, payload.scratch_size)
     tensors = [
         _Tensor("ethos_u_command_stream", (len(payload.commands),), buffer=_COMMANDS),
         _Tensor("read_only", (len(payload.weights),), buffer=_CONSTANTS),
         _Tensor("scratch", (payload.scratch_size,), offset=0),
-        _Tensor("scratch_fast", (fast_tensor_size(metadata.fast_scratch_size),), offset=0),
+        _Tensor("scratch_fast", (fast_size,), offset=fast_offset),
     ]
     buffers = range(schema.BUFFER_INPUTS)
     inputs = _add_ports(tensors, metadata.inputs, payload.inputs)
@@ -73,10 +75,13 @@ def write(payload: Payload, metadata: Metadata) -> bytes:
     return bytes(b.Output())
 
 
-def fast_tensor_size(needed: int) -> int:
-    """A driver with fast memory puts this tensor there, and fails if it does not fit. So where none
-    is needed, the scratch cannot stand in for it."""
-    return needed or schema.ALIGNMENT
+def fast_scratch(needed: int, others: int) -> tuple[int, int]:
+    """The size of the fast scratch's tensor, and its place in an arena that holds `others` bytes.
+
+    A driver with no fast memory uses that place, so it must overlap nothing. One with fast memory
+    fails if the tensor does not fit there, so where none is needed, the scratch cannot stand in.
+    """
+    return (needed, padded(others)) if needed else (schema.ALIGNMENT, 0)
 
 
 def _add_ports(tensors: list[_Tensor], ports: Sequence[Port], slots: Sequence[Slot]) -> list[int]:

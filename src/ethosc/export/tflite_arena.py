@@ -1,19 +1,22 @@
-"""Where the tensors that the NPU reads and writes lie in TFLite Micro's arena.
+"""Where each tensor lies in TFLite Micro's arena.
 
 Every `ethos-u` operator has its scratch at the arena's start, and Vela has fixed where in it each
 operand is. A tensor lies right there if it can. One that must outlast the operator's work, as state
-does, lies above all scratch, and the operator's command stream copies it in or out.
+does, lies elsewhere, and the operator's command stream copies it in or out. The CPU's tensors take
+the lowest place that is free while they live, which may be within an idle scratch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ethosc.errors import CompileError
 from ethosc.formats import commands
 from ethosc.formats.commands import DmaCopy
 from ethosc.formats.payload import SCRATCH, Payload, Slot
+from ethosc.formats.tflite_micro import Placed, lowest_free, overlap, padded
 from ethosc.formats.tflite_schema import ALIGNMENT
 
 
@@ -29,49 +32,56 @@ class NpuOperator:
         slots = *self.payload.inputs, *self.payload.outputs
         return list(zip((*self.inputs, *self.outputs), slots, strict=True))
 
+    @property
+    def scratch(self) -> Placed:
+        life = range(self.position, self.position + 1)
+        return Placed(life, range(padded(self.payload.scratch_size)))
+
+
+class Need(NamedTuple):
+    life: range
+    """The positions of the operators during which it lives. -1 is before the first."""
+    size: int
+
 
 class Arena:
     def __init__(
         self,
         operators: Sequence[NpuOperator],
-        lives: Mapping[int, range],
+        needs: Mapping[int, Need],
         variables: Collection[int],
     ) -> None:
-        """`lives` has the positions at which each tensor is live: -1 is before the first operator.
-        `variables` last from call to call."""
-        self.offsets: dict[int, int] = {}
-        self.size = padded(max((each.payload.scratch_size for each in operators), default=0))
-        in_place: list[tuple[int, range, range]] = []
+        """`variables` last from call to call."""
+        self._needs = needs
+        self._placed: dict[int, Placed] = {}
         for operator in operators:
+            # Vela has seen to it that an operator's own operands do not clash.
+            others = list(self._placed.values())
+            others += (each.scratch for each in operators if each is not operator)
             for tensor, slot in operator.operands:
                 if slot.region != SCRATCH or slot.offset % ALIGNMENT:
                     raise CompileError("TFLite Micro needs every operand to lie in the scratch")
-                if tensor in self.offsets:
-                    continue
-                life, span = lives[tensor], range(slot.offset, slot.offset + padded(slot.nbytes))
-                # Within one operator, Vela has seen to it that an input is spent before its bytes
-                # are an output's.
-                ends = life[-1] if tensor in operator.inputs else life[0]
-                clashes = (
-                    tensor in variables
-                    or ends != operator.position
-                    or [*operator.inputs, *operator.outputs].count(tensor) > 1
-                    or any(x.position in life for x in operators if x is not operator)
-                    or any(
-                        _overlap(life, other_life) and _overlap(span, other_span)
-                        for position, other_life, other_span in in_place
-                        if position != operator.position
-                    )
-                )
-                if clashes:
-                    self.set_apart(tensor, slot.nbytes)
-                else:
-                    self.offsets[tensor] = slot.offset
-                    in_place.append((operator.position, life, span))
+                if tensor not in variables:
+                    self._put_in_place(operator, tensor, slot, others)
+        taken = [*self._placed.values(), *(each.scratch for each in operators)]
+        for tensor in sorted(needs.keys() - self._placed.keys(), key=lambda i: -needs[i].size):
+            self._placed[tensor] = lowest_free(*needs[tensor], taken)
+            taken.append(self._placed[tensor])
+        self.offsets = {tensor: placed.span.start for tensor, placed in self._placed.items()}
+        self.size = max(each.span.stop for each in taken)
+        reached = [self._placed[tensor] for each in operators for tensor, _ in each.operands]
+        self.scratch_size = max(x.span.stop for x in (*reached, *(x.scratch for x in operators)))
+        """The part that the NPU reads and writes."""
 
-    def set_apart(self, tensor: int, size: int) -> None:
-        self.offsets[tensor] = self.size
-        self.size += padded(size)
+    def _put_in_place(
+        self, operator: NpuOperator, tensor: int, slot: Slot, others: Sequence[Placed]
+    ) -> None:
+        life, span = self._needs[tensor].life, range(slot.offset, slot.offset + padded(slot.nbytes))
+        meets = life[-1] if tensor in operator.inputs else life[0]
+        is_once = [*operator.inputs, *operator.outputs].count(tensor) == 1
+        is_free = not any(overlap(life, x.life) and overlap(span, x.span) for x in others)
+        if meets == operator.position and is_once and is_free and tensor not in self._placed:
+            self._placed[tensor] = Placed(life, span)
 
     def placed(self, operator: NpuOperator) -> Payload:
         """The payload that reads and writes its operands where they lie."""
@@ -85,15 +95,7 @@ class Arena:
         return replace(
             payload,
             commands=commands.with_copies(payload.commands, before, after),
-            scratch_size=self.size,
+            scratch_size=self.scratch_size,
             inputs=homes[:count],
             outputs=homes[count:],
         )
-
-
-def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
-def _overlap(first: range, second: range) -> bool:
-    return max(first.start, second.start) < min(first.stop, second.stop)

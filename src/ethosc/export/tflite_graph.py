@@ -7,37 +7,31 @@ Importing this needs the `tflite` extra.
 from __future__ import annotations
 
 import copy
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from flatbuffers import flexbuffers
 
 from ethosc.errors import CompileError
 from ethosc.export.artifact import Delegate
-from ethosc.export.tflite import fast_tensor_size
-from ethosc.export.tflite_arena import Arena, NpuOperator
-from ethosc.formats import commands, tflite_model
+from ethosc.export.tflite_arena import NpuOperator
+from ethosc.export.tflite_memory import MemoryPlanner, add_npu_operator
+from ethosc.formats import tflite_model
 from ethosc.formats import tflite_schema as schema
-from ethosc.formats.metadata import KEY, Metadata, Port, numbered_key
-from ethosc.formats.payload import Payload
+from ethosc.formats.appended import with_archive_of
+from ethosc.formats.metadata import KEY, Port
 from ethosc.formats.tflite_model import Assembly, Encoding
 from ethosc.formats.tflite_schema import Original, StateKind
 from ethosc.graph.model import Call, aten
 from ethosc.graph.signature import State, TensorSpec
 from ethosc.program import Partition
-from ethosc.sim import Simulator
-
-_BYTES = Encoding("uint8")
 
 
 def write(program: Partition[Delegate], original: Original) -> bytes:
-    return _Writer(program, original).write()
+    return with_archive_of(original.file, _Writer(program, original).write())
 
 
 class _Writer:
@@ -46,6 +40,10 @@ class _Writer:
         self._old, self._new = self._source.subgraphs[0], Assembly(self._source)
         self._graph = self._new.main
         self._states = list(zip(program.signature.own_state, original.state, strict=True))
+        self._first_values: dict[int, bytes] = {}
+        """Of the variable tensors that do not start at their zero point."""
+        self._sizes: dict[int, int] = {}
+        """The bytes that kept operators write to each of their results."""
         self._held: defaultdict[Call, dict[Encoding, int]] = defaultdict(dict)
         """The tensors that hold each call's result."""
         self._edges: dict[int, int] = {}
@@ -83,7 +81,8 @@ class _Writer:
         self._graph.inputs = [self._edges[old] for old in self._old.inputs]
         self._copy_descriptions()
         if self._npu:
-            self._plan_memory()
+            variables = {i: self._first_values.get(i) for i in self._variables.values()}
+            MemoryPlanner(self._new, self._npu, variables, self._sizes).plan()
         return tflite_model.pack(self._new.model)
 
     def _edge(self, old: int, spec: TensorSpec) -> Any:
@@ -128,7 +127,8 @@ class _Writer:
         """Returns the handle of each resource variable."""
         model, signature, new = self._program.model, self._program.signature, self._new
         handles: dict[State, int] = {}
-        if any(storage is StateKind.RESOURCE for _, storage in self._states):
+        on_npu = self._holds_variables_on_npu()
+        if not on_npu and any(storage is StateKind.RESOURCE for _, storage in self._states):
             new.add_operator("CALL_ONCE", [], [], initSubgraphIndex=len(new.model.subgraphs))
             start = new.add_subgraph(b"initial state")
         for (tie, storage), first in zip(self._states, signature.stored_initial_state, strict=True):
@@ -138,10 +138,13 @@ class _Writer:
             encoding = _encoding(spec)
             index = new.add_tensor(encoding.tensor(spec.name, spec.shape))
             self._held[model.inputs[tie.input]][encoding] = index
-            if storage is StateKind.VARIABLE:
+            if storage is StateKind.VARIABLE or on_npu:
                 # TFLite Micro fills it with its zero point, at the start and on Reset().
                 self._graph.tensors[index].isVariable = True
                 self._variables[model.outputs[tie.output]] = index
+                fill = encoding.zero_point if encoding.dtype == "int8" else 0
+                if storage is StateKind.RESOURCE and (first != fill).any():
+                    self._first_values[index] = first.numpy().tobytes()
                 continue
             value = new.add_tensor(
                 encoding.tensor(spec.name, spec.shape), first.numpy().tobytes(), start
@@ -150,6 +153,22 @@ class _Writer:
             handles[tie] = self._handle(spec.name, self._graph)
             new.add_operator("READ_VARIABLE", [handles[tie]], [index])
         return handles
+
+    def _holds_variables_on_npu(self) -> bool:
+        """Firmware for a U85 has no kernels for resource variables, since Vela's file needs none.
+
+        One call of the NPU must read each old value and write each new one.
+        """
+        model, regions = self._program.model, self._program.regions
+        if len(regions) != 1 or not regions[0].metadata.target.startswith("ethos-u85"):
+            return False
+        made, on_cpu = {x.call for x in regions[0].outputs}, self._program.steps
+        read = {x for step in on_cpu if isinstance(step, Call) for x in step.inputs}
+        return all(
+            model.outputs[tie.output] in made and model.inputs[tie.input] not in read
+            for tie, storage in self._states
+            if storage is StateKind.RESOURCE
+        )
 
     def _handle(self, name: str, graph: Any) -> int:
         handle = self._new.add_tensor(Encoding("resource").tensor(name, ()), graph=graph)
@@ -163,7 +182,9 @@ class _Writer:
             old = self._old.operators[step.args[0].args[0].position].outputs
             if step.args[1] < len(old):
                 index = self._made[step.args[0]][old[step.args[1]]]
-                self._held[step][Encoding.of(self._graph.tensors[index])] = index
+                encoding = Encoding.of(self._graph.tensors[index])
+                self._held[step][encoding] = index
+                self._sizes[index] = step.numel() * np.dtype(encoding.dtype).itemsize
         else:
             kept, *arguments = step.args
             tensors = self._made[step] = {
@@ -192,11 +213,7 @@ class _Writer:
         self._npu.append((placed, delegate))
         variables = self._variables_among([*inputs, *outputs])
         inputs, outputs = ([i for i in side if i not in variables] for side in (inputs, outputs))
-        self._add_npu_operator([*inputs, *variables], outputs)
-
-    def _add_npu_operator(self, inputs: list[int], outputs: list[int]) -> None:
-        added = self._new.add_operator(schema.OPERATOR_NAME, inputs, outputs)
-        added.customOptions = list(flexbuffers.Dumps(schema.OPERATOR_KIND))
+        add_npu_operator(self._new, [*inputs, *variables], outputs)
 
     def _variables_among(self, tensors: Sequence[int]) -> list[int]:
         return [index for index in dict.fromkeys(tensors) if index in self._variables.values()]
@@ -216,68 +233,6 @@ class _Writer:
                     end.tensorIndex = self._edges[end.tensorIndex]
                 model.signatureDefs.append(signature)
 
-    def _plan_memory(self) -> None:
-        graph, new, last = self._graph, self._new, self._npu[-1][1]
-        arena = Arena([each for each, _ in self._npu], self._lives(), self._variables.values())
-        calls = [(x.position, arena.placed(x), self._described(x, d)) for x, d in self._npu]
-        for (_, payload, _), (_, delegate) in zip(calls, self._npu, strict=True):
-            _require_same(payload, delegate)
-        # TFLite Micro takes a tensor's memory for free after the last operator that names it.
-        if self._variables and (later := graph.operators[calls[-1][0] + 1 :]):
-            if len(later) == sum(_is_conversion(new.model, each) for each in later):
-                for index in (index for each in later for index in each.outputs):
-                    arena.set_apart(index, 8 * math.prod(graph.tensors[index].shape))
-            else:
-                # A kernel may ask for working memory, which no plan can place.
-                idle = Payload(commands.emptied(last.payload.commands), bytes(16), 0, (), ())
-                calls.append(
-                    (len(graph.operators), idle, replace(calls[-1][2], inputs=(), outputs=()))
-                )
-                self._add_npu_operator([], [])
-        fast = fast_tensor_size(max(metadata.fast_scratch_size for *_, metadata in calls))
-        scratch = [
-            new.add_tensor(_BYTES.tensor(name, [size]))
-            for name, size in (("scratch", arena.size), ("scratch_fast", fast))
-        ]
-        for number, (position, payload, metadata) in enumerate(calls):
-            constants = (
-                ("ethos_u_command_stream", payload.commands),
-                ("read_only", payload.weights),
-            )
-            leading = [new.add_tensor(_BYTES.tensor(n, [len(data)]), data) for n, data in constants]
-            graph.operators[position].inputs[:0] = [*leading, *scratch]
-            new.add_metadata(numbered_key(number), metadata.to_bytes())
-        offsets = arena.offsets | dict.fromkeys(scratch, 0)
-        count = sum(len(each.tensors) for each in new.model.subgraphs)
-        plan = [offsets.get(index, schema.UNPLANNED) for index in range(count)]
-        header = [0, len(new.model.subgraphs), count]
-        new.add_metadata(schema.MEMORY_PLAN, np.array([*header, *plan], "<i4").tobytes())
-
-    def _lives(self) -> dict[int, range]:
-        graph, uses = self._graph, defaultdict[int, list[int]](list)
-        steps = [graph.inputs, *(x.inputs + x.outputs for x in graph.operators), graph.outputs]
-        for position, tensors in enumerate(steps, -1):
-            for index in tensors:
-                uses[index].append(position)
-        return {index: range(found[0], found[-1] + 1) for index, found in uses.items()}
-
-    def _described(self, placed: NpuOperator, delegate: Delegate) -> Metadata:
-        """Of the operands that are not variables, by their names in the file."""
-        metadata = delegate.metadata
-        inputs, outputs = (
-            tuple(
-                replace(port, name=tflite_model.name_of(self._graph.tensors[index]))
-                for port, index in zip(ports, indices, strict=True)
-                if index not in self._variables.values()
-            )
-            for ports, indices in (
-                (metadata.inputs, placed.inputs),
-                (metadata.outputs, placed.outputs),
-            )
-        )
-        callers = tuple(tie for tie in metadata.state if tie.initial is None)
-        return replace(metadata, inputs=inputs, outputs=outputs, state=callers)
-
 
 def _encoding(spec: TensorSpec) -> Encoding:
     if not (spec.integer and spec.quant):
@@ -288,20 +243,3 @@ def _encoding(spec: TensorSpec) -> Encoding:
 
 def _stored(call: Call, port: Port) -> Encoding:
     return Encoding("bool" if call.dtype is torch.bool else port.dtype, port.scale, port.zero_point)
-
-
-def _is_conversion(model: Any, each: Any) -> bool:
-    return tflite_model.operator_name(model, each) in ("QUANTIZE", "DEQUANTIZE", "ASSIGN_VARIABLE")
-
-
-def _require_same(payload: Payload, delegate: Delegate) -> None:
-    """What was checked is Vela's stream. One with copies added must give just the same."""
-    if payload.commands != delegate.payload.commands:
-        actual, wanted = (
-            Simulator(x).run(delegate.test_inputs) for x in (payload, delegate.payload)
-        )
-        if not all(map(np.array_equal, actual, wanted)):
-            raise CompileError(
-                "the command stream gives another result once its operands are placed. Nothing "
-                "was written. This is a fault in ethosc; please report it."
-            )

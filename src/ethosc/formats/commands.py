@@ -19,11 +19,12 @@ _SOURCE_REGION, _TARGET_REGION, _SOURCE, _TARGET, _LENGTH = 0x130, 0x131, 0x4030
 
 
 class DmaCopy(NamedTuple):
-    """All three are multiples of 16 bytes."""
+    """The addresses and the length are multiples of 16 bytes."""
 
     source: int
     target: int
     length: int
+    source_region: int = SCRATCH
 
 
 def with_copies(commands: bytes, before: Sequence[DmaCopy], after: Sequence[DmaCopy]) -> bytes:
@@ -41,8 +42,8 @@ def emptied(commands: bytes) -> bytes:
 
 
 def _copies(copies: Sequence[DmaCopy]) -> Iterator[int]:
-    for source, target, length in copies:
-        yield from (_SOURCE_REGION | SCRATCH << 16, _SOURCE, source)
+    for source, target, length, region in copies:
+        yield from (_SOURCE_REGION | region << 16, _SOURCE, source)
         yield from (_TARGET_REGION | SCRATCH << 16, _TARGET, target)
         yield from (_LENGTH, length, _DMA_START, _DMA_WAIT)
 

@@ -42,6 +42,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Operator:
     name: str
+    is_custom: bool
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     options: FlatTable | None
@@ -70,7 +71,7 @@ class Graphs:
         # Operators may share their weights, so each buffer is read once.
         self._buffer = functools.cache(lambda i: self.file.pick(buffers, i, "buffer").data(0))
         self.metadata = {x.text(0): self._buffer(x.number(1, "I")) for x in root.tables(6)}
-        self._names = list(map(_operator_name, root.tables(1)))
+        self._kinds = list(map(_kind, root.tables(1)))
         words = self.metadata.get(schema.MEMORY_PLAN, b"")
         plan = np.frombuffer(words, "<i4", len(words) // 4)[3:].tolist()
         offsets = itertools.chain(plan, itertools.repeat(schema.UNPLANNED))
@@ -103,17 +104,18 @@ class Graphs:
         )
 
     def _operator(self, table: FlatTable) -> Operator:
-        name = self.file.pick(self._names, table.number(0, "I"), "operator")
+        kind = self.file.pick(self._kinds, table.number(0, "I"), "operator")
         operands = table.numbers(1, "i"), table.numbers(2, "i")
-        return Operator(name, *operands, table.table(4), table.data(5))
+        return Operator(*kind, *operands, table.table(4), table.data(5))
 
 
-def _operator_name(table: FlatTable) -> str:
+def _kind(table: FlatTable) -> tuple[str, bool]:
+    """An operator's name, and whether it is a custom one."""
     # Codes outgrew their first field, a byte; the larger of the two is the real one.
     code = max(table.number(0, "b"), table.number(3, "i"))
     if code == schema.CUSTOM_OPERATOR:
-        return table.text(1)
+        return table.text(1), True
     from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 
     names = (name for name, value in vars(BuiltinOperator).items() if value == code)
-    return next(names, f"operator {code}")
+    return next(names, f"operator {code}"), False

@@ -95,6 +95,8 @@ class Call:
     """The same result in real calls, if it is complex. Only importing reads it."""
     unsigned: bool = False
     """Outside the NPU, its int8 levels are stored as uint8, each 128 higher."""
+    stays_int64: bool = False
+    """The CPU cannot widen it, so the NPU writes each int64 whole, as two words."""
 
     @property
     def cpu_reason(self) -> str:

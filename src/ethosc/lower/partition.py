@@ -13,6 +13,7 @@ from ethosc.graph.qparams import QParams
 from ethosc.graph.signature import Signature
 from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
+from ethosc.graph.traits import Trait
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.driver import Lowering
 from ethosc.lower.unsigned import as_unsigned, flip_edges
@@ -78,6 +79,16 @@ def partition(
             return Partition(tuple(steps), model, described, reasons)
 
 
+def _as_int64(x: ir.Node, call: Call) -> ir.Node:
+    words = ir.reshape(x, -1, 1)
+    if call.has(Trait.COUNTS):
+        # A position is never negative, so its second word is zero.
+        factors = ir.Const(np.array([[1, 0]], np.int32))()
+        return ir.Mul((0, 0), ir.Requant.unit(ir.INT32))(words, factors)
+    sign = ir.Minimum()(ir.Maximum()(words, ir.scalar(-1, words)), ir.scalar(0, words))
+    return ir.concat([words, sign], 1)
+
+
 def _with_unsigned(region: Region, edges: set[Call]) -> Region:
     inputs, outputs = as_unsigned(region.inputs, edges), as_unsigned(region.outputs, edges)
     graph = flip_edges(region.graph, inputs, outputs)
@@ -127,8 +138,10 @@ def _lower(
             reasons[call] = str(error)
             return None
         order = lowering.orders.get(call, tuple(range(call.ndim)))
-        outputs.append(BoundaryTensor(call, value.quant, order))
-        nodes.append(ir.transpose(value.node, *order).attribute(value.node.origin))
+        outputs.append(BoundaryTensor(call, value.quant, order, call.stays_int64))
+        node = ir.transpose(value.node, *order)
+        node = _as_int64(node, call) if call.stays_int64 else node
+        nodes.append(node.attribute(value.node.origin))
     position = {call: index for index, call in enumerate(model.calls)}
     entering = sorted(lowering.inputs, key=position.__getitem__)
     inputs = tuple(BoundaryTensor(c, lowering.inputs[c].quant, lowering.order(c)) for c in entering)

@@ -11,6 +11,7 @@ import torch
 
 from ethosc.export.artifact import Delegate
 from ethosc.formats.metadata import Metadata, Port, StateTie
+from ethosc.formats.payload import Payload
 from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import INPUT, Call, Model, map_leaves
 from ethosc.graph.saturation import ranges_of
@@ -54,13 +55,23 @@ def package(
         compiled, metadata = step.compiled, _metadata(plan, step, target, first)
         steps.append(
             Delegate(
-                inputs, outputs, compiled.payload, metadata, compiled.tosa,
+                inputs, outputs, _payload(step), metadata, compiled.tosa,
                 compiled.schedule.flags, next(tests), _listings(step),
             )
         )  # fmt: skip
     model = Model(*map_leaves(kept, (plan.model.inputs, plan.model.outputs)))
     reasons = {new[call]: reason for call, reason in plan.reasons.items() if call in new}
     return Partition(tuple(steps), model, plan.signature, reasons)
+
+
+def _payload(region: CompiledRegion) -> Payload:
+    """Vela knows an int64 as two words."""
+    payload = region.compiled.payload
+    outputs = (
+        replace(slot, shape=x.call.shape, element_size=8) if x.is_int64 else slot
+        for x, slot in zip(region.outputs, payload.outputs, strict=True)
+    )
+    return replace(payload, outputs=tuple(outputs))
 
 
 def _metadata(
@@ -117,6 +128,7 @@ def _port(boundary: BoundaryTensor) -> Port:
     call, quant = boundary.call, boundary.quant
     name = call.name or ".".join(filter(None, (call.origin.module, call.origin.op)))
     dtype = "uint8" if boundary.dtype is torch.uint8 else quant.dtype.name
+    dtype = "int64" if boundary.is_int64 else dtype
     scale = quant.scale if call.is_float else None
     return Port(name, call.shape, dtype, boundary.order, scale, quant_arguments(quant)[1])
 

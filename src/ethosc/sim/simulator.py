@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ethosc.errors import InputError, SimulationError
 from ethosc.formats.payload import FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH, Payload, Slot
 from ethosc.sim.decoder import decode
 from ethosc.sim.kernels import KernelCache, round_up
-from ethosc.sim.memory import SHRAM, ByteRange, Memory
+from ethosc.sim.memory import SHRAM, ByteRange, Memory, Region
 from ethosc.sim.operation import Machine, Operation
 from ethosc.sim.ordering import require_no_race
 
@@ -42,6 +43,21 @@ class Simulator:
         `observe` is called after each operation but DMA, with the height x width x channels that
         it made.
         """
+        with self._memory() as memory:
+            self._place(inputs, memory)
+            self._execute(memory, observe)
+            return [_collect(i, slot, memory) for i, slot in enumerate(self.payload.outputs)]
+
+    def run_in(self, scratch: Region, finished: Sequence[Slot]) -> None:
+        """Run on a scratch that holds the inputs, and outlives the call. Afterwards, each of the
+        `finished` outputs must be whole."""
+        with self._memory(scratch) as memory:
+            self._execute(memory, None)
+            for slot in finished:
+                _collect(self.payload.outputs.index(slot), slot, memory)
+
+    @contextlib.contextmanager
+    def _memory(self, scratch: Region | None = None) -> Iterator[Memory]:
         sizes = {
             SCRATCH: self.payload.scratch_size,
             FAST_SCRATCH: self.fast_scratch_size,
@@ -50,20 +66,20 @@ class Simulator:
             OUTPUTS: self._extent(OUTPUTS),
         }
         try:
-            memory = Memory(self.payload.weights, sizes)
-            self._place(inputs, memory)
-            self._kernels.start_run()
-            machine = Machine(memory, self._kernels)
-            for operation in self.operations:
-                written = _execute(operation, machine)
-                if observe is not None and written is not None:
-                    observe(operation, written)
-            if not self._is_ordered:
-                require_no_race(self.operations, self._hardware)
-                self._is_ordered = True
-            return [_collect(i, slot, memory) for i, slot in enumerate(self.payload.outputs)]
+            yield Memory(self.payload.weights, sizes, scratch)
         except MemoryError:
             raise SimulationError("there is not enough memory to simulate this model") from None
+
+    def _execute(self, memory: Memory, observe: Observer | None) -> None:
+        self._kernels.start_run()
+        machine = Machine(memory, self._kernels)
+        for operation in self.operations:
+            written = _execute(operation, machine)
+            if observe is not None and written is not None:
+                observe(operation, written)
+        if not self._is_ordered:
+            require_no_race(self.operations, self._hardware)
+            self._is_ordered = True
 
     def _place(self, inputs: Sequence[np.ndarray], memory: Memory) -> None:
         slots = self.payload.inputs

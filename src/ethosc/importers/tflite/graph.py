@@ -145,6 +145,8 @@ class Importer:
         encoding = Encoding.of(tensor)
         if isinstance(x, Tensor) and not tflite_model.is_constant(self._file, tensor):
             tflite_model.make_constant(self._file, tensor, encoding.encode(x.numpy()))
+        if isinstance(x, Call) and encoding.dtype == "int64":
+            x.stays_int64 = True
         if not isinstance(x, Call) or not encoding.scale or _is_on_cpu(x):
             return x
         if index not in self._exposed:

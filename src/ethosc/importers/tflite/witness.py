@@ -43,15 +43,15 @@ class Witness:
     def __init__(self, model: Any, given: Sequence[Tensor]) -> None:
         self._model, self._graph = model, model.subgraphs[0]
         self._encodings = list(map(Encoding.of, self._graph.tensors))
-        self.unknown: list[int] = []
+        self.unknown = _misread_operators(model)
         """The positions of the operators that LiteRT cannot run."""
         try:
             self.calls = self._record(given)
             """For a few calls in a row, what each tensor of the main graph held."""
         except LiteRtError:
-            self.unknown = _unknown_operators(model)
-            if not self.unknown:
+            if not (more := _refused_operators(model, self.unknown)):
                 raise
+            self.unknown = sorted([*self.unknown, *more])
             self.calls = self._record(given)
         self.example = tuple(self._real(index, self.calls[0]) for index in self._graph.inputs)
 
@@ -170,12 +170,23 @@ def _noise(tensor: Any, random: np.random.Generator) -> np.ndarray:
     return np.asarray(np.clip(np.rint(values), low, high), dtype)
 
 
-def _unknown_operators(model: Any) -> list[int]:
-    """The positions of the operators that LiteRT refuses when it is given each alone."""
+def _misread_operators(model: Any) -> list[int]:
+    """LiteRT takes the state of any integer SVDF for int16. TFLite Micro has one of int8 too."""
+    graph = model.subgraphs[0]
+    return [
+        position
+        for position, x in enumerate(graph.operators)
+        if tflite_model.operator_name(model, x) == "SVDF"
+        and any(Encoding.of(graph.tensors[i]).dtype == "int8" for i in x.inputs[4:])
+    ]
+
+
+def _refused_operators(model: Any, known: Sequence[int]) -> list[int]:
+    """The positions of the other operators that LiteRT fails on when it is given each alone."""
     found, random, graph = [], np.random.default_rng(0), model.subgraphs[0]
     for position, operator in enumerate(graph.operators):
         tensors = [graph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i >= 0]
-        if not tensors or not all(Encoding.of(x).is_numeric for x in tensors):
+        if position in known or not tensors or not all(Encoding.of(x).is_numeric for x in tensors):
             continue
         content, places = tflite_model.single_operator(model, position)
         read = {i: graph.tensors[i] for i in operator.inputs if i >= 0}
@@ -189,6 +200,7 @@ def _unknown_operators(model: Any) -> list[int]:
                 {places[i]: _noise(x, random) for i, x in computed.items()}, []
             )
         except LiteRtError as error:
+            # That is a sign of a damaged file, in which each operator might take as long.
             if error.has_crashed:
                 raise
             found.append(position)

@@ -8,4 +8,5 @@ from ethosc.importers.tflite.operators import (  # noqa: F401
     movement,
     recurrent,
     reductions,
+    spectra,
 )

@@ -156,9 +156,21 @@ def broadcast_to(node: TfliteNode, x: Any, shape: Any) -> Any:
 def gather(node: TfliteNode, x: Any, indices: Any) -> Any:
     dim = (node.options.axis if node.options else 0) % x.ndim
     if node.options and node.options.batchDims:
-        raise NotConverted("it has batch dimensions")
+        return _gather_in_batches(x, indices, dim, node.options.batchDims % indices.ndim)
     rows = call(aten.index_select.default, x, dim, indices.reshape(-1))
     return call(aten.reshape.default, rows, [*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]])
+
+
+def _gather_in_batches(x: Any, indices: Any, dim: int, batches: int) -> Any:
+    """The batches are laid end to end, and each one's indices move by its start."""
+    count, length = math.prod(x.shape[:batches]), x.shape[dim]
+    outer, inner = math.prod(x.shape[batches:dim]), math.prod(x.shape[dim + 1 :])
+    rows = x.reshape(count, outer, length, inner).permute(0, 2, 1, 3).reshape(-1, outer * inner)
+    starts = torch.arange(count, dtype=indices.dtype)[:, None] * length
+    places = (indices.reshape(count, -1) + starts).reshape(-1)
+    chosen = call(aten.index_select.default, rows, 0, places).reshape(count, -1, outer, inner)
+    shape = *x.shape[:dim], *indices.shape[batches:], *x.shape[dim + 1 :]
+    return chosen.permute(0, 2, 1, 3).reshape(*shape)
 
 
 @converts("EMBEDDING_LOOKUP")

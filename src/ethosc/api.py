@@ -27,8 +27,10 @@ from ethosc.pipeline.result import Result
 from ethosc.pipeline.stages import build
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
+from ethosc.target.runtimes import Runtime
 from ethosc.tune import Goal
 
+_RUNTIMES = {str(runtime): runtime for runtime in Runtime}
 _LAYOUTS = {name: name for name in ("model", "nchw", "nhwc")}
 _RESIZES = {name: name for name in ("crop", "letterbox", "stretch")}
 _PIXEL_TYPES = {name: name for name in ("uint8", "int8")}
@@ -65,6 +67,7 @@ def compile(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     state: Mapping[str | int, str | int] | None = None,
+    runtime: str | Sequence[str] | None = None,
     require_npu: bool = False,
     runtime_weights: bool = False,
     verify: bool = True,
@@ -105,6 +108,7 @@ def compile(
         output_layout=choice("output_layout", output_layout, _LAYOUTS),
         split_outputs=bool(split_outputs),
         state=state or {},
+        runtimes=tuple(choice("runtime", x, _RUNTIMES) for x in _names("runtime", runtime)),
         require_npu=require_npu,
         verify=verify,
         progress=progress or Options.progress,

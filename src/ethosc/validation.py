@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ethosc import torch_private
 from ethosc.errors import CompileWarning, InputError
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
 from ethosc.formats.metadata import Port
 from ethosc.graph.camera import as_camera_gives
 from ethosc.graph.fold import fold

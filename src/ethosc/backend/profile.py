@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ethosc import ir
@@ -14,6 +14,8 @@ from ethosc.stream.timing import Share, Timing
 
 DebugTables = dict[str, tuple[list[str], list[list[str]]]]
 """Vela's debug database: the header and the rows of each table."""
+NodeOf = Callable[[str, str, dict[str, str]], ir.Node | None]
+"""Finds a step's node from its name, its operator and its row of details."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,15 @@ class Profile:
     steps: tuple[Step, ...]
 
     @classmethod
-    def read(cls, tables: DebugTables, graph: ir.Graph, operations: Sequence[Operation]) -> Profile:
+    def read(cls, tables: DebugTables, node_of: NodeOf, operations: Sequence[Operation]) -> Profile:
         """The steps have no cycles until they are `timed`."""
         owned = _operations_by_row(tables, operations)
         steps = []
         for row, detail in zip(_rows(tables, "perf"), _rows(tables, "perf_debug"), strict=True):
-            index, operator = tosa.node_index(row["name"]), row["operator"]
+            operator = row["operator"]
             steps.append(
                 Step(
-                    None if index is None else _producer(graph.nodes[index], operator, detail),
+                    node_of(row["name"], operator, detail),
                     operator,
                     int(row["mac_count"]),
                     int(row["staging_usage"]),
@@ -127,6 +129,11 @@ def _operations_by_row(
         index = min(bisect.bisect_left(ends, operation.offset), len(queue) - 1)
         owned[queue[index][1]].append(operation)
     return owned
+
+
+def node_in(graph: ir.Graph, name: str, operator: str, detail: dict[str, str]) -> ir.Node | None:
+    index = tosa.node_index(name)
+    return None if index is None else _producer(graph.nodes[index], operator, detail)
 
 
 def _producer(node: ir.Node, operator: str, detail: dict[str, str]) -> ir.Node:

@@ -82,12 +82,12 @@ class Schedule:
         separate = ["--separate-io-regions"] if self.separate_io else []
         return *changed, *separate, *(f"--disable-{feature}" for feature in self.disabled)
 
-    def options(self, default_arena: int) -> str:
+    def options(self, default_arena: int, output_format: str = "Raw") -> str:
         return "\n".join(
             [
                 "[compiler]",
                 "enable_db=true",
-                "output_format=Raw",
+                f"output_format={output_format}",
                 f"cop_format={self.cop_format}",
                 "[scheduler]",
                 f"optimize={self.optimise or 'Performance'}",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +13,7 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.backend import tosa
-from ethosc.backend.profile import Profile, u85_kernel_cycles
+from ethosc.backend.profile import DebugTables, Profile, node_in, u85_kernel_cycles
 from ethosc.backend.races import races_in_batch
 from ethosc.backend.schedule import Schedule
 from ethosc.child import Child, ChildEnded
@@ -24,6 +26,7 @@ from ethosc.stream.timing import time_operations
 from ethosc.target import Target
 
 TIME_LIMIT_SECONDS = 600.0
+VERSION = "5.2"
 
 
 class VelaUnavailable(Error):
@@ -76,6 +79,7 @@ class Vela:
         self._child = Child(Path(__file__).with_name("worker.py"))
 
     def __enter__(self) -> Self:
+        _require_known_version()
         self._start()
         return self
 
@@ -111,9 +115,21 @@ class Vela:
         operations, tables = read(payload.commands), reply["tables"]
         given = u85_kernel_cycles(tables, operations) if target.family == "u85" else None
         timing = time_operations(operations, system_of(target), given)
-        steps = Profile.read(tables, graph, operations).timed(timing) if profile else Profile(())
+        steps = (
+            Profile.read(tables, partial(node_in, graph), operations).timed(timing)
+            if profile
+            else Profile(())
+        )
         cycles = timing.cycles, timing.corrected_cycles
         return Compiled(graph, data, schedule, payload, *cycles, sram_of(payload, target), steps)
+
+    def compile_tflite(self, tflite: bytes, schedule: Schedule) -> tuple[bytes, DebugTables]:
+        """The file that the `vela` command would write."""
+        target = self.target
+        options = schedule.options(target.arena_cache_size, output_format="TFLite")
+        accelerator = f"Ethos{target.family.upper()}"
+        reply = self._call("Vela for .tflite", tflite, accelerator, target.regor_config, options)
+        return reply["model"], reply["tables"]
 
     def run_reference(self, compiled: Compiled, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs the TOSA that Vela was given on the TOSA reference model."""
@@ -148,6 +164,19 @@ class Vela:
         if isinstance(reply, str):
             raise VelaError(f"{service} refused it: {' '.join(reply.split())}")
         return reply
+
+
+def _require_known_version() -> None:
+    """Its faults and its fast forms differ from one release to the next."""
+    try:
+        version = importlib.metadata.version("ethos-u-vela")
+    except importlib.metadata.PackageNotFoundError:
+        version = "none"
+    if not version.startswith(f"{VERSION}."):
+        raise VelaUnavailable(
+            f"ethosc needs Vela {VERSION}, and the installed version is {version}. "
+            f"Run: pip install 'ethos-u-vela=={VERSION}.*'"
+        )
 
 
 def _slots(

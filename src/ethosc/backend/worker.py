@@ -20,7 +20,7 @@ MEMORY_LIMIT = 16 << 30
 STACK_SIZE = 512 << 20
 # The tables of Vela's debug database that are read, with a pattern for the columns of each.
 COLUMNS = {
-    "queue": "offset|scheduled_id",
+    "queue": "offset|scheduled_id|cmdstream_id",
     "perf": "id|name|operator|mac_count|staging_usage|npu_cycles",
     "perf_debug": "ofm_offset_.|weight_total_bytes|weight_buffering|.*FeatureMap_ac|est_op_.*",
 }
@@ -30,7 +30,6 @@ def compile_tosa(tosa: bytes, accelerator: str, system: str, options: str) -> di
     from ethosu import regor
 
     model = regor.compile(accelerator, tosa, "TOSA", system, options=options)
-    tables = {name: table for name, table in model.opt_database.tables.items() if name in COLUMNS}
     return {
         "commands": bytes(model.command_stream),
         "weights": bytes(model.read_only.data),
@@ -38,8 +37,20 @@ def compile_tosa(tosa: bytes, accelerator: str, system: str, options: str) -> di
         "fast_scratch": model.scratch_fast.size,
         "inputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.inputs],
         "outputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.outputs],
-        "tables": {name: columns_of(table, COLUMNS[name]) for name, table in tables.items()},
+        "tables": tables_of(model),
     }
+
+
+def compile_tflite(tflite: bytes, accelerator: str, system: str, options: str) -> dict[str, Any]:
+    from ethosu import regor
+
+    model = regor.compile(accelerator, tflite, "TFLITE", system, options=options)
+    return {"model": bytes(model.model), "tables": tables_of(model)}
+
+
+def tables_of(model: Any) -> dict[str, Any]:
+    tables = model.opt_database.tables.items()
+    return {name: columns_of(table, COLUMNS[name]) for name, table in tables if name in COLUMNS}
 
 
 def columns_of(table: Any, pattern: str) -> tuple[list[str], list[list[str]]]:
@@ -60,6 +71,7 @@ def run_reference(tosa: bytes, inputs: list[Any]) -> dict[str, Any]:
 
 SERVICES: dict[str, tuple[str, Callable[..., dict[str, Any]]]] = {
     "Vela": ("ethosu.regor", compile_tosa),
+    "Vela for .tflite": ("ethosu.regor", compile_tflite),
     "The TOSA reference model": ("tosa_reference_model", run_reference),
 }
 

@@ -229,6 +229,7 @@ def compile(
             example_inputs=example_inputs(model, input_shape, input_value),
             optimise=optimise.value,
             sram_budget=sram_budget,
+            runtime=outputs.runtimes,
             precision=by_module,
             min_sqnr=min_sqnr,
             weight_loss=weight_loss,

@@ -13,6 +13,7 @@ from ethosc.export.c_source import require_section
 from ethosc.export.header import HeaderOptions
 from ethosc.export.writers import WRITERS, suffix_of
 from ethosc.formats.files import write_together
+from ethosc.target.runtimes import WRAPS
 
 if TYPE_CHECKING:
     from ethosc.pipeline.result import Result
@@ -46,7 +47,7 @@ class Outputs:
 
     def write(self, result: Result) -> dict[Path, int]:
         """Returns each file's size. If any format refuses the model, nothing is written."""
-        wrap = self.wrap or ("tflite" if self._has(".tflite") else "pte")
+        wrap = self._wrap
         contents = {
             path: WRITERS[suffix_of(path)](
                 result._artifact, HeaderOptions(path.stem, wrap, self.section, self.test_vector)
@@ -59,6 +60,16 @@ class Outputs:
         if self.keep:
             result.keep(self.keep)
         return {path: len(content) for path, content in contents.items()}
+
+    @property
+    def runtimes(self) -> list[str]:
+        """Those that will run the files."""
+        kinds = (path.suffix.lower()[1:] for path in self.models)
+        return list({WRAPS[self._wrap if kind == "h" else kind]: None for kind in kinds})
+
+    @property
+    def _wrap(self) -> str:
+        return self.wrap or ("tflite" if self._has(".tflite") else "pte")
 
     def _has(self, suffix: str) -> bool:
         return any(path.suffix.lower() == suffix for path in self.models)

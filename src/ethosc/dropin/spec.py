@@ -63,7 +63,9 @@ def options_of(spec: Any) -> Options:
     schedule = Schedule.parse([flag for flag in flags if flag != _PERSISTENT_FLAG])
     budget = byte_count("max_scratch_size", getattr(spec, "max_scratch_size", None))
     goal = Goal(schedule.optimise == "Size", budget)
-    return Options(_target(named), goal, schedule, quant=QuantConfig(calibrate=False))
+    # The script plans the program's memory itself, and its budget is for the scratch alone.
+    quant = QuantConfig(calibrate=False)
+    return Options(_target(named), goal, schedule, quant=quant, counts_arena=False)
 
 
 def without_effect(spec: Any) -> Iterator[str]:

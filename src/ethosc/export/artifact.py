@@ -2,61 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from ethosc.errors import CompileError
-from ethosc.formats.metadata import Metadata
-from ethosc.formats.payload import Payload
-from ethosc.formats.tflite_schema import Original
-from ethosc.messages import hushed
-from ethosc.program import BoundaryTensor, Partition
+from ethosc.export.delegate import Delegate
+from ethosc.export.files import Files
+from ethosc.program import Partition
 from ethosc.report import Report
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Delegate:
-    inputs: tuple[BoundaryTensor, ...]
-    outputs: tuple[BoundaryTensor, ...]
-    payload: Payload
-    metadata: Metadata
-    tosa: bytes
-    """Exactly what Vela compiled."""
-    vela_flags: tuple[str, ...]
-    """The tuned flags, apart from chip, config, system and memory mode."""
-    test_inputs: Sequence[np.ndarray]
-    listings: Mapping[str, str]
-    """Its IR and Vela's estimates, by the endings of their files' names."""
+from ethosc.report.wording import size
+from ethosc.target.runtimes import Runtime
 
 
 @dataclass(frozen=True)
 class Artifact:
-    program: Partition[Delegate] = field(repr=False)
+    files: Files
     report: Report
     sample: Sequence[np.ndarray] = field(repr=False)
     """Real values for the signature's arguments, from which a header's test vector is made."""
-    original: Original | None = None
+    arena_budget: int | None = None
+    velas_tflite: bytes | None = field(default=None, repr=False)
+    """Vela's own file, where that is better than ethosc's."""
 
-    @cached_property
+    @property
+    def program(self) -> Partition[Delegate]:
+        return self.files.program
+
+    @property
     def pte(self) -> bytes:
-        # Importing ExecuTorch takes seconds, and no other format needs it.
-        with hushed():
-            from ethosc.export import pte
+        self.require_fits(Runtime.EXECUTORCH)
+        return self.files.pte
 
-        return pte.write(self.program)
+    @property
+    def tflite(self) -> bytes:
+        if self.velas_tflite:
+            return self.velas_tflite
+        self.require_fits(Runtime.TFLITE_MICRO)
+        return self.files.tflite
 
-    def only_delegate(self, what: str) -> Delegate:
-        """For the formats that have no room for anything else."""
-        if not self.report.fully_delegated:
-            names = "; ".join(str(fallback.place) for fallback in self.report.fallbacks)
-            problem = f"these run on the CPU: {names}" if names else "this one computes nothing"
-            raise CompileError(f"a {what} needs the whole model on the NPU, and {problem}")
-        (delegate,) = self.program.regions
-        made = {port.name for port in delegate.metadata.outputs}
-        for spec in self.program.signature.outputs:
-            if spec.name not in made:
-                raise CompileError(f"a {what} cannot return {spec.name}, an input or a constant")
-        return delegate
+    def require_fits(self, runtime: Runtime) -> None:
+        """The compile may have fitted the budget to another runtime than this."""
+        if self.arena_budget and (needed := self.files.arena_size(runtime)) > self.arena_budget:
+            raise CompileError(
+                f"on {runtime.described} the model needs {size(needed)} of SRAM ({needed} bytes), "
+                f"and the budget is {size(self.arena_budget)}. Compile it with "
+                f'runtime="{runtime}", so that the budget is met there'
+            )

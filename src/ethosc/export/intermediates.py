@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ethosc.errors import InputError
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
 from ethosc.formats.files import write_atomically
 
 

@@ -12,7 +12,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
 from ethosc.formats import blob, metadata
 from ethosc.graph.model import Scope
 from ethosc.sim import Simulator

@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 
 from ethosc import torch_private
 from ethosc.errors import CompileError
-from ethosc.export.artifact import Delegate
+from ethosc.export.cpu_kernels import missing_kernels, with_known_kernels
+from ethosc.export.delegate import Delegate
 from ethosc.export.lowered_module import empty, lowered_module
 from ethosc.graph.expand.quantized import quant_arguments
 from ethosc.graph.model import Call, Scope
@@ -29,8 +30,11 @@ def write(program: Partition[Delegate]) -> bytes:
         exported = export(program)
         try:
             config = EdgeCompileConfig(_check_ir_validity=False)
-            edge = to_edge(exported, _io_methods(program.signature), config)
-            return bytes(edge.to_executorch(ExecutorchBackendConfig()).buffer)
+            edge = to_edge(with_known_kernels(exported), _io_methods(program.signature), config)
+            written = edge.to_executorch(ExecutorchBackendConfig())
+            if missing := missing_kernels(written.executorch_program.execution_plan[0].operators):
+                raise CompileError(f"its runtime has no kernel for {', '.join(missing)}")
+            return bytes(written.buffer)
         except Exception as error:
             if not program.fallbacks:
                 raise

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ethosc.errors import CompileError
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
 from ethosc.export.tflite_arena import NpuOperator
 from ethosc.export.tflite_memory import MemoryPlanner, add_npu_operator
 from ethosc.formats import tflite_model

@@ -12,7 +12,7 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from ethosc.errors import CompileError
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
 from ethosc.export.tflite import fast_scratch
 from ethosc.export.tflite_arena import Arena, Need, NpuOperator
 from ethosc.formats import commands, tflite_model

@@ -113,6 +113,11 @@ def resource_variables(graphs: Graphs) -> dict[str, int]:
     return sizes
 
 
+def records_size(edges: int) -> int:
+    """Beyond its scratch, for a file that is one `ethos-u` operator with so many operands."""
+    return _INTERPRETER + _GRAPH + _NPU_OPERATOR + (4 + edges) * (_TENSOR + 16) + edges * _EDGE + 48
+
+
 def arena_size(graphs: Graphs) -> int:
     """Enough for `AllocateTensors`: all tensors, state, kernels' working memory, and records."""
     tensors = [tensor for graph in graphs.all for tensor in graph.tensors]

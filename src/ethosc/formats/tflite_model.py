@@ -117,6 +117,12 @@ def make_constant(model: Any, tensor: Any, content: np.ndarray) -> None:
     tensor.buffer, tensor.shape = _add_buffer(model, content.tobytes()), list(content.shape)
 
 
+def add_metadata(model: Any, name: str, data: Any) -> None:
+    entry = schema.MetadataT()
+    entry.name, entry.buffer = name, _add_buffer(model, data)
+    model.metadata.append(entry)
+
+
 def subgraph_fields(operator: Any) -> list[tuple[Any, str]]:
     """The options, and each field of theirs, that name a subgraph for the operator to call."""
     return [
@@ -276,9 +282,7 @@ class Assembly:
         return len(tensors) - 1
 
     def add_metadata(self, name: str, data: Any) -> None:
-        entry = schema.MetadataT()
-        entry.name, entry.buffer = name, _add_buffer(self.model, data)
-        self.model.metadata.append(entry)
+        add_metadata(self.model, name, data)
 
     def add_operator(
         self, name: str, inputs: list[int], outputs: list[int], graph: Any = None, **options: Any

@@ -44,7 +44,7 @@ class _Reader:
             raise self._file.damaged("nothing computes one of its outputs")
 
         used = {*main.inputs, *main.outputs, *(i for step in steps for i in step.arguments)}
-        ports = {i: self._described.get(i) or _port(main.tensors[i]) for i in used}
+        ports = {i: self._described.get(i) or port_of(main.tensors[i]) for i in used}
         tensors = {i: self._planned(main.tensors[i], port) for i, port in ports.items()}
         ends = [x.location[1] + x.nbytes for x in tensors.values() if x.location]
         ends += [x.base + x.payload.scratch_size for x in steps if isinstance(x, NpuCall)]
@@ -60,13 +60,9 @@ class _Reader:
 
     def _npu_call(self, operator: Operator) -> NpuCall:
         """A variable tensor is both read and written, after the other operands on each side."""
-        tensors, read = self._main.tensors, operator.inputs[schema.BUFFER_INPUTS :]
-        read = tuple(i for i in read if i >= 0 and _is_computed(tensors[i]))
-        variables = tuple(index for index in read if tensors[index].is_variable)
-        inputs, outputs = (
-            tuple(index for index in side if not tensors[index].is_variable)
-            for side in (read, operator.outputs)
-        )
+        tensors, (inputs, outputs) = self._main.tensors, data_operands(self._main, operator)
+        read = operator.inputs[schema.BUFFER_INPUTS :]
+        variables = tuple(index for index in read if index >= 0 and tensors[index].is_variable)
         call, metadata = self._call(self._main, operator, inputs, outputs), None
         if record := self._graphs.metadata.get(numbered_key(next(self._npu_calls))):
             metadata = Metadata.from_bytes(record)
@@ -74,7 +70,9 @@ class _Reader:
             # Only this record knows the shapes that PyTorch sees.
             described = (*metadata.inputs, *metadata.outputs)
             for index, own in zip((*inputs, *outputs), described, strict=True):
-                self._described[index] = dataclasses.replace(own, dtype=_port(tensors[index]).dtype)
+                self._described[index] = dataclasses.replace(
+                    own, dtype=port_of(tensors[index]).dtype
+                )
         if variables:
             call = self._call(self._main, operator, (*inputs, *variables), (*outputs, *variables))
         payload = call.payload
@@ -105,7 +103,7 @@ class _Reader:
             tensor = graph.tensors[index]
             if tensor.offset < scratch.offset:
                 raise InputError(f"{tensor.name!r} is not planned in the NPU's scratch")
-            size = np.dtype(_port(tensor).dtype).itemsize
+            size = np.dtype(port_of(tensor).dtype).itemsize
             return Slot(tensor.shape, size, tensor.offset - scratch.offset)
 
         payload = Payload(
@@ -131,12 +129,23 @@ class _Reader:
         return dataclasses.replace(planned, data=memoryview(tensor.data) or None)
 
 
+def data_operands(graph: Graph, operator: Operator) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What an `ethos-u` operator reads and writes, apart from its buffers and variable tensors."""
+    inputs, outputs = (
+        tuple(
+            i for i in side if i >= 0 and _is_computed(x := graph.tensors[i]) and not x.is_variable
+        )
+        for side in (operator.inputs[schema.BUFFER_INPUTS :], operator.outputs)
+    )
+    return inputs, outputs
+
+
 def _is_computed(tensor: Tensor) -> bool:
     """Whether it holds numbers that change. A resource variable's handle does not."""
     return tensor.dtype is not None and not tensor.data
 
 
-def _port(tensor: Tensor) -> Port:
+def port_of(tensor: Tensor) -> Port:
     if tensor.dtype is None:
         raise InputError(f"the file's tensor {tensor.name!r} is of a type that holds no numbers")
     port = Port(tensor.name, tensor.shape, tensor.dtype.name, tuple(range(len(tensor.shape))))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ethosc.errors import CompileError, CompileWarning
 from ethosc.metrics import LOST_DB, POOR_DB, OutputError, aspects
+from ethosc.pipeline.memory import Memory
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
 from ethosc.quantize.samples import WILD_FACTOR, WILD_SHARE, CalibrationSet
@@ -20,27 +21,35 @@ MIN_CALIBRATION = 8
 MAX_NAMED = 5
 
 
-def require(plan: Plan, options: Options) -> None:
-    """Raises if the plan is not what the user insisted on."""
+def require_on_npu(plan: Plan, options: Options) -> None:
     if options.require_npu and plan.fallbacks:
         lines = [f"\n  {origin}: {reason}" for origin, reason in plan.fallbacks.items()]
         raise CompileError(
             "the whole model must be on the NPU, but these are not:" + "".join(lines)
         )
-    goal = options.goal
-    for region in plan.regions:
-        compiled = region.compiled
-        if not goal.fits(compiled.sram):
-            peak = max(compiled.profile.steps, key=lambda step: step.sram, default=None)
-            lines = [
-                f"the model needs at least {size(compiled.sram)} of SRAM ({compiled.sram} bytes); "
-                f"the budget is {size(goal.sram_budget or 0)}"
-            ]
-            if peak and (node := peak.node):
-                live = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in (*node.inputs, node))
-                lines += [f"  peak at  {node.origin}", f"  live     {live}"]
-            lines.append("  help     raise the budget, or make that layer's tensors smaller")
-            raise CompileError("\n".join(lines))
+
+
+def require_fits(plan: Plan, memory: Memory, options: Options) -> None:
+    if options.goal.fits(memory.sram):
+        return
+    lines = [
+        f"the model needs at least {size(memory.sram)} of SRAM ({memory.sram} bytes); "
+        f"the budget is {size(options.goal.sram_budget or 0)}"
+    ]
+    compiled = [region.compiled for region in plan.regions]
+    if (rest := memory.sram - max((x.sram for x in compiled), default=0)) > 0:
+        runtime = memory.runtime.described if memory.runtime else "the runtime"
+        lines.append(f"  of that  {size(rest)} is for inputs, outputs, state and {runtime} itself")
+    steps = (step for each in compiled for step in each.profile.steps)
+    peak = max(steps, key=lambda step: step.sram, default=None)
+    if peak and (node := peak.node):
+        live = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in (*node.inputs, node))
+        lines += [f"  peak at  {node.origin}", f"  live     {live}"]
+    lines.append("  help     raise the budget, or make that layer's tensors smaller")
+    specs = *plan.signature.arguments, *plan.signature.results
+    if memory.runtime and any(spec.is_float and not spec.integer for spec in specs):
+        lines.append("           --io int8 stores inputs and outputs in a quarter of the room")
+    raise CompileError("\n".join(lines))
 
 
 def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) -> Iterator[str]:

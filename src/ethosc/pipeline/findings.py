@@ -40,19 +40,28 @@ def findings(
     judged: Examples,
     evaluator: IntegerEvaluator,
     config: QuantConfig,
+    *,
+    is_given: bool,
 ) -> Findings:
+    """If the file `is_given` already quantized, no layer is to blame, and noise shows nothing."""
     candidate, signature = quantized.candidate, evaluator.signature
+    if is_given and not data.count:
+        return Findings(0, "nothing, since no data was given", (), (), None, None, None, (), ())
     errors = evaluator.shipped_errors(candidate, judged)
     # Only a poor output needs the slower estimate, by how it varies.
     poor = is_poor(errors)
-    losses = blamed(candidate, signature, data.fit, centred=poor, passes=PASSES if poor else 2)
+    losses = (
+        ()
+        if is_given
+        else blamed(candidate, signature, data.fit, centred=poor, passes=PASSES if poor else 2)
+    )
     spending, notes = _spending(quantized, evaluator), []
     if spending and spending.edges:
         notes.append(
             f"{', '.join(spending.edges)} became int16, since int8 lost too much there. A .tflite "
             "or a header has that type, and a float .pte does not change. --io int8 forbids it."
         )
-    if poor and not losses:
+    if poor and not losses and not is_given:
         notes.append("No layer is blamed, since no gradient reaches the outputs.")
     warnings = (
         *diagnostics.calibration_warnings(candidate.statistics, data),

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
+from ethosc.formats import tflite_micro
 from ethosc.formats.metadata import Port
+from ethosc.formats.tflite_graphs import Graphs
 from ethosc.report.wording import size
 from ethosc.target import Target
 from ethosc.target.firmware import Firmware
@@ -17,12 +19,12 @@ _PIXEL_LEVELS = ((1.0, -128), (1 / 255, -128), (1 / 127.5, -1), (1 / 127.5, 0))
 
 
 def warnings(
-    target: Target, delegates: Sequence[Delegate], on_cpu: bool, from_tflite: bool
+    target: Target, delegates: Sequence[Delegate], arena: int, on_cpu: bool, from_tflite: bool
 ) -> Iterator[str]:
     """What comes from a .tflite keeps that one's CPU operators and hidden state."""
     if (firmware := target.firmware) is None:
         return
-    yield from _memory(firmware, target, delegates)
+    yield from _memory(firmware, target, delegates, arena)
     if on_cpu or len(delegates) != 1:
         if firmware.needs_tflite and not from_tflite:
             yield (
@@ -51,6 +53,11 @@ def warnings(
 def notes(target: Target, delegates: Sequence[Delegate]) -> Iterator[str]:
     firmware = target.firmware
     unsigned = any(x.metadata.pixels and x.metadata.pixel_type == "uint8" for x in delegates)
+    if firmware and not firmware.needs_tflite and unsigned:
+        yield (
+            "ExecuTorch's Ethos-U backend takes a uint8 input only from version 1.3 on. For an "
+            "earlier runtime, pass --pixels int8."
+        )
     if firmware and firmware.always_subtracts and unsigned:
         yield (
             f"{firmware.name} takes 128 from each pixel, and this model takes the camera's bytes "
@@ -58,13 +65,37 @@ def notes(target: Target, delegates: Sequence[Delegate]) -> Iterator[str]:
         )
 
 
-def _memory(firmware: Firmware, target: Target, delegates: Sequence[Delegate]) -> Iterator[str]:
-    scratch = max((x.payload.scratch_size for x in delegates), default=0)
+def tflite_warnings(target: Target, graphs: Graphs) -> Iterator[str]:
+    """For a file that keeps the original's inputs, outputs and CPU operators."""
+    firmware, main = target.firmware, graphs.main
+    if not (firmware and firmware.runs_linux) and (missing := tflite_micro.missing_kernels(graphs)):
+        yield (
+            f"TFLite Micro has no kernel for {', '.join(missing)}, so it cannot run this file. "
+            "End the model earlier with --end-at, or add such a kernel to the firmware."
+        )
+    for tensor in (main.tensors[index] for index in (*main.inputs, *main.outputs)):
+        if (
+            firmware
+            and firmware.types
+            and tensor.dtype == "float32"
+            and "float32" not in firmware.types
+        ):
+            yield f"{firmware.name} takes no float32, and {tensor.name} is that. Pass --io int8."
+
+
+def tflite_notes(graphs: Graphs) -> Iterator[str]:
+    if custom := tflite_micro.unknown_kernels(graphs):
+        yield f"The arena does not count any memory that {', '.join(custom)} may ask for."
+
+
+def _memory(
+    firmware: Firmware, target: Target, delegates: Sequence[Delegate], arena: int
+) -> Iterator[str]:
     fast = max((x.metadata.fast_scratch_size for x in delegates), default=0)
-    if firmware.arena_size and scratch > firmware.arena_size:
+    if firmware.arena_size and arena > firmware.arena_size:
         yield (
             f"{firmware.name} has an arena of {size(firmware.arena_size)}, and the model needs "
-            f"{size(scratch)}. Enlarge it, or pass --sram-budget."
+            f"{size(arena)}. Enlarge it, or pass --sram-budget."
         )
     if firmware.fast_memory_size and fast > firmware.fast_memory_size:
         yield (

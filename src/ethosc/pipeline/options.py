@@ -15,6 +15,7 @@ from ethosc.graph.signature import InputFormat
 from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import Target
+from ethosc.target.runtimes import Runtime
 from ethosc.tune import Goal
 
 T = TypeVar("T")
@@ -36,6 +37,10 @@ class Options:
     output_layout: str = "model"
     split_outputs: bool = False
     state: Mapping[str | int, str | int] = field(default_factory=dict)
+    runtimes: tuple[Runtime, ...] = ()
+    """Those that will run the model, if the user has said."""
+    counts_arena: bool = True
+    """If not, the report and the budget count only the NPU's own memory."""
     require_npu: bool = False
     verify: bool = True
     progress: Progress = lambda stage, done, total: None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ethosc.export.artifact import Delegate
+from ethosc.export.delegate import Delegate
 from ethosc.formats.metadata import Metadata, Port, StateTie
 from ethosc.formats.payload import Payload
 from ethosc.graph.expand.quantized import quant_arguments

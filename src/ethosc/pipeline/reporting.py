@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ethosc import ir
 from ethosc.backend.profile import Step
-from ethosc.export.artifact import Delegate
+from ethosc.formats import tflite_reader
+from ethosc.formats.metadata import Metadata
+from ethosc.formats.payload import Payload
+from ethosc.formats.tflite_graphs import Graphs
+from ethosc.formats.tflite_schema import OPERATOR_NAME
 from ethosc.pipeline import firmware
+from ethosc.pipeline.baseline import CONVERSIONS, Baseline
 from ethosc.pipeline.findings import Findings, place
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
+from ethosc.pipeline.shipping import Shipment
 from ethosc.pipeline.verify import SIMULATOR
 from ethosc.report import Report, data
 from ethosc.report.wording import size
+from ethosc.target.runtimes import Runtime
 
 # A layer is bound by flash if it spends this share of its cycles waiting for its constants.
 FLASH_BOUND = 0.5
@@ -23,61 +31,114 @@ WORTH_MENTIONING = 0.1
 
 
 def report(
-    plan: Plan,
-    delegates: Sequence[Delegate],
-    options: Options,
-    findings: Findings,
-    notes: Sequence[str],
-    from_tflite: bool,
+    shipment: Shipment, options: Options, findings: Findings, notes: Sequence[str]
 ) -> Report:
-    target, compiled = options.target, [region.compiled for region in plan.regions]
-    steps = [step for each in compiled for step in each.profile.steps if step.cycles]
-    cycles, sram = sum(x.cycles for x in compiled), max((x.sram for x in compiled), default=0)
-    layers = _layers(steps)
-    on_cpu = tuple(data.Fallback(place(origin), why) for origin, why in plan.fallbacks.items())
+    plan, original, target = shipment.plan, shipment.files.original, options.target
+    work = _velas_work(shipment.stand_in) if shipment.stand_in else _own_work(shipment)
+    memory = shipment.stand_in.memory if shipment.stand_in else shipment.memory
+    steps, delegates = [step for step in work.steps if step.cycles], shipment.files.program.regions
+    payloads = [payload for payload, _ in work.calls]
     limit = options.goal.sram_budget or target.sram_size
     warnings = [
         *findings.warnings,
-        *firmware.warnings(target, delegates, bool(on_cpu), from_tflite),
+        *firmware.warnings(target, delegates, memory.arena, bool(plan.fallbacks), bool(original)),
     ]
-    if limit and sram > limit:
+    notes = [*notes, *findings.notes, *firmware.notes(target, delegates)]
+    if original and memory.runtime is Runtime.TFLITE_MICRO:
+        graphs = shipment.stand_in.graphs if shipment.stand_in else Graphs(shipment.files.tflite)
+        warnings += firmware.tflite_warnings(target, graphs)
+        notes += firmware.tflite_notes(graphs)
+    if shipment.stand_in:
+        notes.append(_stand_in_note(shipment))
+    if limit and memory.sram > limit:
         warnings.append(
-            f"The model needs {size(sram)} of SRAM, and the board has {size(limit)}. "
+            f"The model needs {size(memory.sram)} of SRAM, and the board has {size(limit)}. "
             "Try --optimise size."
         )
-    advice = *_flash_advice(steps, cycles), *_channel_advice(plan, target.limits.brick, sram)
+    advice = (
+        *_flash_advice(steps, work.cycles),
+        *_channel_advice(plan, target.limits.brick, memory.sram),
+    )
     return Report(
         system=data.SystemSummary(
             target.name, target.system_config, target.memory_mode, target.clock_hz, target.board,
             target.generic_timing,
         ),
-        delegates=len(compiled),
-        fully_delegated=len(compiled) == 1 and not on_cpu,
-        fallbacks=on_cpu,
-        cycles=cycles,
-        corrected_cycles=sum(x.corrected_cycles for x in compiled),
-        seconds=cycles / target.clock_hz,
-        sram_bytes=sram,
+        delegates=len(work.calls),
+        fully_delegated=len(work.calls) == 1 and not work.on_cpu,
+        fallbacks=work.on_cpu,
+        cycles=work.cycles,
+        corrected_cycles=work.corrected_cycles,
+        seconds=work.cycles / target.clock_hz,
+        sram_bytes=memory.sram,
         sram_limit_bytes=limit,
-        scratch_bytes=max((x.payload.scratch_size for x in compiled), default=0),
-        fast_scratch_bytes=max((x.payload.fast_scratch_size or 0 for x in compiled), default=0),
-        flash_bytes=sum(len(x.payload.commands) + len(x.payload.weights) for x in compiled),
-        check=SIMULATOR if options.verify and compiled else None,
-        inputs=tuple(port for each in delegates for port in each.metadata.inputs),
-        outputs=tuple(port for each in delegates for port in each.metadata.outputs),
+        arena_bytes=memory.arena,
+        runtime=memory.runtime and str(memory.runtime),
+        scratch_bytes=max((x.scratch_size for x in payloads), default=0),
+        fast_scratch_bytes=max((x.fast_scratch_size or 0 for x in payloads), default=0),
+        flash_bytes=sum(map(len, (*(x.commands for x in payloads), *{x.weights for x in payloads}))),
+        check=SIMULATOR if (options.verify or shipment.stand_in) and work.calls else None,
+        exact=True if shipment.stand_in else original and original.exact,
+        inputs=tuple(port for _, each in work.calls for port in each.inputs),
+        outputs=tuple(port for _, each in work.calls for port in each.outputs),
         samples=findings.samples,
         reference=findings.reference,
         errors=findings.errors,
         blame=findings.blame,
-        layers=layers,
+        layers=_layers(steps),
         timeline=tuple(data.Moment(_place_of(step), step.cycles, step.sram) for step in steps),
         weight_trade=findings.weight_trade,
         promotion=findings.promotion,
         warnings=tuple(warnings),
-        notes=(*notes, *findings.notes, *firmware.notes(target, delegates)),
+        notes=tuple(notes),
         advice=advice,
         spending=findings.spending,
     )  # fmt: skip
+
+
+class _Work(NamedTuple):
+    """What the file that ships has the NPU and the CPU do."""
+
+    calls: Sequence[tuple[Payload, Metadata]]
+    steps: Sequence[Step]
+    cycles: int
+    corrected_cycles: int
+    on_cpu: tuple[data.Fallback, ...]
+
+
+def _own_work(shipment: Shipment) -> _Work:
+    plan, (cycles, corrected) = shipment.plan, shipment.copy_cycles
+    steps = [step for region in plan.regions for step in region.compiled.profile.steps]
+    return _Work(
+        [(x.payload, x.metadata) for x in shipment.files.program.regions],
+        [*steps, Step(None, "MemoryCopy", 0, 0, 0, (), cycles, corrected)],
+        *shipment.cycles,
+        tuple(data.Fallback(place(origin), why) for origin, why in plan.fallbacks.items()),
+    )
+
+
+def _velas_work(baseline: Baseline) -> _Work:
+    file, main = baseline.file, baseline.graphs.main
+    calls = tflite_reader.read(file.content).npu_calls
+    on_cpu = tuple(
+        data.Fallback(
+            data.Place(x.name, main.tensors[x.outputs[0]].name if x.outputs else "", ""),
+            "Vela leaves it there",
+        )
+        for x in main.operators
+        if x.name != OPERATOR_NAME and x.name not in CONVERSIONS
+    )
+    described = [(call.payload, call.metadata) for call in calls if call.metadata]
+    return _Work(described, file.steps, file.cycles, file.corrected_cycles, on_cpu)
+
+
+def _stand_in_note(shipment: Shipment) -> str:
+    own, placement = shipment.memory, "partly" if shipment.plan.fallbacks else "wholly"
+    return (
+        f"The .tflite is Vela's own, since {' and '.join(shipment.advantages)}. A .pte or a driver "
+        f"header holds ethosc's program instead, which runs {placement} on the NPU in an estimated "
+        f"{shipment.cycles[0]:,} cycles. As a .tflite, that needs an arena of {size(own.arena)}."
+    )
 
 
 def _place_of(step: Step) -> data.Place:

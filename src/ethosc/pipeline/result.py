@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ethosc.export import intermediates, writers
 from ethosc.export.artifact import Artifact
-from ethosc.export.header import HeaderOptions
+from ethosc.export.header import HeaderOptions, as_header
 from ethosc.formats.files import write_atomically
 
 
@@ -25,14 +25,14 @@ class Result:
 
     @property
     def tflite(self) -> bytes:
-        """For TFLite Micro, with integer inputs and outputs. The whole model must be on the NPU."""
-        return writers.as_tflite(self._artifact)
+        """For TFLite Micro. Unless the model was a .tflite, all of it must be on the NPU."""
+        return self._artifact.tflite
 
     def header(
         self, name: str, *, wrap: str = "pte", section: str | None = None, test_vector: bool = False
     ) -> str:
         """C source that holds the "pte" or the "tflite", or that runs on the "driver" alone."""
-        return writers.as_header(self._artifact, HeaderOptions(name, wrap, section, test_vector))
+        return as_header(self._artifact, HeaderOptions(name, wrap, section, test_vector))
 
     def save(
         self,

@@ -19,13 +19,12 @@ from ethosc.graph.saturation import Ranges, clamped, ranges_of, saturate
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.importers import Source
-from ethosc.pipeline import diagnostics, reporting
+from ethosc.pipeline import memory, reporting
 from ethosc.pipeline.evaluator import Examples, IntegerEvaluator, as_array
 from ethosc.pipeline.findings import findings
 from ethosc.pipeline.options import Options
-from ethosc.pipeline.packaging import package
 from ethosc.pipeline.regions import Plan
-from ethosc.pipeline.verify import region_inputs, verify
+from ethosc.pipeline.shipping import ship
 from ethosc.quantize.candidate import Candidate
 from ethosc.quantize.plan import plan as plan_ranges
 from ethosc.quantize.post_training import quantize
@@ -59,10 +58,11 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
         data = originals.mapped(lambda inputs: as_camera_gives(inputs, signature))
         ranges = ranges_of(model, signature)
         probes = examples(source, signature, originals.probes, ranges)
-        evaluator = IntegerEvaluator(probes, signature, _tuner(vela, options))
+        reserved = memory.beyond_scratch(signature, options, from_tflite=bool(source.original))
+        evaluator = IntegerEvaluator(probes, signature, _tuner(vela, options, reserved))
         while True:
             quantized = quantize(
-                model, signature, data, options.quant, evaluator, _sram_limit(options)
+                model, signature, data, options.quant, evaluator, _sram_limit(options, reserved)
             )
             plan = evaluator.plan(quantized.candidate)
             on_cpu = {x: plan.reasons.get(x, "") for x in plan.steps if isinstance(x, Call)}
@@ -70,23 +70,20 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
                 break
             source, (model, _) = revised, adapt(revised, options)
 
-        diagnostics.require(plan, options)
-        test_inputs = region_inputs(plan, signature.fed_back(data.probes[0], None))
-        if options.verify:
-            plan = verify(plan, test_inputs, evaluator.tuner, options.progress, notes)
-
+        shipment = ship(
+            plan, source, evaluator.tuner, options, data.probes[0], bool(data.count), notes
+        )
+        plan = shipment.plan
         judged = (
             examples(source, signature, originals.held_out, ranges) if data.held_out else probes
         )
-        found = findings(quantized, data, judged, evaluator, options.quant)
+        is_given = source.original is not None and not calibrate
+        found = findings(quantized, data, judged, evaluator, options.quant, is_given=is_given)
     if options.target.runtime_weights:
         notes.append(describe(options.target, [region.compiled for region in plan.regions]))
-    program = package(plan, options.target, test_inputs, data.probes[0] if data.count else None)
-    report = reporting.report(
-        plan, program.regions, options, found, notes, source.original is not None
-    )
+    report = reporting.report(shipment, options, found, notes)
     sample = [as_array(x).copy() for x in data.probes[0][: len(signature.arguments)]]
-    return Build(Artifact(program, report, sample, source.original), quantized.candidate, plan)
+    return Build(shipment.artifact(report, sample, options), quantized.candidate, plan)
 
 
 def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
@@ -132,14 +129,17 @@ def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:
         yield inputs
 
 
-def _tuner(vela: Vela, options: Options) -> Tuner:
+def _tuner(vela: Vela, options: Options, reserved: int) -> Tuner:
     trials = itertools.count(1)
     return Tuner(
-        vela, options.goal, options.schedule, lambda: options.progress("Tuning", next(trials), None)
+        vela,
+        memory.npu_goal(options.goal, reserved),
+        options.schedule,
+        lambda: options.progress("Tuning", next(trials), None),
     )
 
 
-def _sram_limit(options: Options) -> float:
+def _sram_limit(options: Options, reserved: int) -> float:
     """When SRAM comes first, none is spent on precision."""
     limit = options.goal.sram_budget or options.target.sram_size or math.inf
-    return 0 if options.goal.smallest else limit
+    return 0 if options.goal.smallest else limit - reserved

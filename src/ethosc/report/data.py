@@ -145,6 +145,12 @@ class CompileFigures:
     spending: Spending | None = None
     corrected_cycles: int | None = None
     """`cycles`, with the scattered writes, kernel starts and command fetches that Vela omits."""
+    arena_bytes: int | None = None
+    """All of the RAM that the runtime needs. It equals `sram_bytes` unless it lies in DRAM."""
+    runtime: str | None = None
+    """The one that `arena_bytes` is for, if that is known."""
+    exact: bool | None = None
+    """For a quantized .tflite, whether the file gives the bytes of the reference kernels."""
 
     @property
     def all_warnings(self) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from ethosc.report import wording
 from ethosc.report.data import Blame, CompileFigures, ValidationFigures
 from ethosc.report.plain import columns, plain
 from ethosc.report.wording import counted, decibels, percent, size
+from ethosc.target.runtimes import Runtime
 
 BLAMED_IN_SUMMARY = 3
 BLAMED_IN_VALIDATION = 5
@@ -48,12 +49,18 @@ def _figures(report: CompileFigures) -> Iterator[list[str]]:
         yield ["time", f"an estimated {time}{scope}"]
         if report.corrected_cycles:
             yield ["corrected", wording.corrected(report.corrected_cycles, report.cycles)]
-        yield ["SRAM", wording.sram(report.sram_bytes, report.sram_limit_bytes)]
+        arena = f", the arena of {Runtime(report.runtime).described}" if report.runtime else ""
+        sram = wording.sram(report.sram_bytes, report.sram_limit_bytes)
         if report.scratch_bytes and report.sram_bytes == report.fast_scratch_bytes:
             # The SRAM is only a cache, and the activations lie elsewhere.
-            yield ["other RAM", size(report.scratch_bytes)]
+            yield ["SRAM", sram]
+            yield ["other RAM", size(report.arena_bytes or report.scratch_bytes) + arena]
+        else:
+            yield ["SRAM", sram + arena]
         yield ["flash", size(report.flash_bytes)]
         yield ["check", wording.check(report.check, report.delegates)]
+    if report.exact is not None:
+        yield ["values", wording.exactness(report.exact)]
     if report.weight_trade and report.weight_trade.bits:
         yield ["weights", wording.weight_trade(report.weight_trade)]
     if report.spending:

@@ -36,12 +36,14 @@ def _fits(report: CompileFigures) -> Verdict:
         return Verdict("Fits?", "Unknown", f"{evidence} Set a limit with --board or --sram-budget.")
     if needed > limit:
         return Verdict("Fits?", "No", evidence)
-    if report.fallbacks:
+    if report.fallbacks and not report.runtime:
         return Verdict("Fits?", "Unknown", f"{evidence} The CPU's part needs memory too.")
     return Verdict("Fits?", "Yes", evidence)
 
 
 def _accurate(report: CompileFigures) -> Verdict:
+    if report.exact:
+        return Verdict("Accurate?", "Yes", f"The values are {wording.exactness(True)}.")
     sqnr, share = wording.lowest_sqnr(report.errors), wording.lowest_agreement(report.errors)
     facts = [] if sqnr is None else [f"Lowest SQNR: {wording.decibels(sqnr)}."]
     facts += [] if share is None else [f"Lowest agreement: {wording.percent(share)}."]

@@ -65,6 +65,12 @@ def sram(needed: int, limit: int | None) -> str:
     return f"{size(needed)} of {size(limit)} ({percent(needed / limit)})"
 
 
+def exactness(is_exact: bool) -> str:
+    if is_exact:
+        return "exact: the same bytes as TFLite's reference kernels"
+    return "not exact: an operator may be a level from TFLite's reference kernel, and that adds up"
+
+
 def check(what_ran: str | None, delegates: int) -> str:
     if what_ran:
         return f"bit-exact: {what_ran}"

@@ -20,6 +20,8 @@ class Firmware:
     arena_size: int | None = None
     fast_memory_size: int | None = None
     arena_in_dram: bool = False
+    runs_linux: bool = False
+    """LiteRT runs the CPU's operators, in place of TFLite Micro."""
 
 
 OPENMV = Firmware(
@@ -38,5 +40,9 @@ HIMAX = Firmware(
 )
 ALIF = Firmware("Alif's ExecuTorch sample", fast_memory_size=1536)
 NXP = Firmware(
-    "NXP's Linux delegate", needs_tflite=True, fast_memory_size=384 * _KIB, arena_in_dram=True
+    "NXP's Linux delegate",
+    needs_tflite=True,
+    fast_memory_size=384 * _KIB,
+    arena_in_dram=True,
+    runs_linux=True,
 )

@@ -1,0 +1,81 @@
+"""The RAM that a compiled model needs from firmware, which depends on the runtime that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ethosc.backend.vela import sram_of
+from ethosc.errors import CompileError
+from ethosc.export.files import Files
+from ethosc.formats import tflite_micro
+from ethosc.graph.signature import Signature
+from ethosc.pipeline.options import Options
+from ethosc.target.runtimes import Runtime
+from ethosc.tune import Goal
+
+
+@dataclass(frozen=True)
+class Memory:
+    runtime: Runtime | None
+    """None if it is not known which runtime will run the model."""
+    arena: int
+    sram: int
+    """The same, unless the SRAM is only a cache for an arena in DRAM."""
+
+
+def measure(files: Files, options: Options) -> Memory:
+    """The most that any runtime in question needs.
+
+    If none is named, that is the largest arena that a header of the model could state.
+    """
+    target, payloads = options.target, [x.payload for x in files.program.regions]
+    if not options.counts_arena:
+        sram = max((sram_of(payload, target) for payload in payloads), default=0)
+        return Memory(None, files.temporary_size, sram)
+    runtime = None
+    if sizes := _sizes(files, _named_runtimes(options, from_tflite=files.original is not None)):
+        runtime, arena = max(sizes.items(), key=lambda item: item[1])
+    else:
+        others = _sizes(files, [Runtime.TFLITE_MICRO, Runtime.DRIVER])
+        arena = max([files.temporary_size, *others.values()])
+    return Memory(runtime, arena, files.fast_scratch_size if target.dedicated_sram else arena)
+
+
+def _sizes(files: Files, runtimes: Sequence[Runtime]) -> dict[Runtime, int]:
+    sizes = {}
+    for runtime in runtimes:
+        # A file that cannot be written says so when it is asked for.
+        with contextlib.suppress(CompileError):
+            sizes[runtime] = files.arena_size(runtime)
+    return sizes
+
+
+def _named_runtimes(options: Options, *, from_tflite: bool) -> Sequence[Runtime]:
+    """Those that the user asked for, or else that the model or the board's firmware implies."""
+    firmware = options.target.firmware
+    if options.runtimes or not (firmware or from_tflite):
+        return options.runtimes
+    needs_tflite = from_tflite or (firmware and firmware.needs_tflite)
+    return [Runtime.TFLITE_MICRO if needs_tflite else Runtime.EXECUTORCH]
+
+
+def beyond_scratch(signature: Signature, options: Options, *, from_tflite: bool) -> int:
+    """About how much SRAM the NPU cannot have, as far as that is known before compiling."""
+    if options.target.dedicated_sram or not options.counts_arena:
+        return 0
+    specs = [spec for spec in (*signature.inputs, *signature.outputs) if spec.dtype]
+    state = sum(math.prod(signature.inputs[tie.input].shape) for tie in signature.state)
+    records = tflite_micro.records_size(len(specs))
+    if Runtime.EXECUTORCH not in _named_runtimes(options, from_tflite=from_tflite):
+        return max(state, records)
+    # Its planned memory holds a float edge beside its levels.
+    edges = (math.prod(spec.shape) * (1 if spec.integer else 5) for spec in specs)
+    return records + state + max(edges, default=0)
+
+
+def npu_goal(goal: Goal, reserved: int) -> Goal:
+    """The goal for the NPU's own share of the budget."""
+    return replace(goal, sram_budget=goal.sram_budget and max(goal.sram_budget - reserved, 1))

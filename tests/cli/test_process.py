@@ -46,6 +46,21 @@ def test_light_commands_do_not_import_torch(arguments):
     assert "ethos" in result.stdout
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "compile missing.tflite -o m.pte",
+        "compile net.py:cell --calibration missing -o m.pte",
+        "validate net.py missing.pte --data data.npy",
+    ],
+)
+def test_a_mistyped_path_fails_before_torch_is_loaded(arguments):
+    command = [sys.executable, "-X", "importtime", *ETHOSC[1:], *arguments.split()]
+    errors = subprocess.run(command, check=False, **PIPES).stderr
+    assert "error: cannot read missing" in errors
+    assert "torch" not in {line.split("|")[-1].strip() for line in errors.splitlines()}
+
+
 def test_a_noisy_model_gives_clean_json_while_another_compile_runs(ethosc, folder):
     (folder / "noisy.py").write_text((folder / "net.py").read_text() + NOISY)
     ethosc("compile net.py:cell -o alone.pte")

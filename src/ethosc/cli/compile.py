@@ -1,6 +1,5 @@
 """`ethosc compile`: `ethosc.compile` with files in and out."""
 
-import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +20,7 @@ from ethosc.cli.arguments import (
     numbers,
 )
 from ethosc.cli.outputs import Outputs
+from ethosc.cli.paths import model_file, require_existing
 from ethosc.errors import CompileError, InputError
 from ethosc.report.plain import plain
 from ethosc.report.wording import size
@@ -207,12 +207,13 @@ def compile(
 ) -> None:
     """Compile a PyTorch, .tflite or ONNX model for an Ethos-U NPU."""
     outputs = Outputs(output, report, keep, section, test_vector, wrap and wrap.value)
-    model_file = Path(re.sub(r"(?i)(?<=\.py):[^:]*$", "", model))
-    outputs.check([path for path in (model_file, calibration, config) if path])
+    outputs.check([path for path in (model_file(model), calibration, config) if path])
     # These fail at once, where the compiler would first spend seconds on importing torch.
     resolve(target, system_config, memory_mode, config, board)
     means, stds, pairs = numbers("--mean", mean), numbers("--std", std), _pairs(state or [])
     stated = _ranges(ranges or [])
+    example = example_inputs(model, input_shape, input_value)
+    require_existing(model_file(model), calibration)
     by_module: dict[str | type, str] = {"": precision.value}
     by_module.update(dict.fromkeys(int16 or [], "int16") | dict.fromkeys(in_float or [], "float"))
 
@@ -226,7 +227,7 @@ def compile(
             config,
             io.value,
             board=board,
-            example_inputs=example_inputs(model, input_shape, input_value),
+            example_inputs=example,
             optimise=optimise.value,
             sram_budget=sram_budget,
             runtime=outputs.runtimes,

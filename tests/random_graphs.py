@@ -155,7 +155,8 @@ def clamp(d, x):
 @step(3)
 def table(d, x):
     if x.dtype is INT8:
-        return ir.Table(d.levels(256, d.r.choice([INT8, INT8, INT8, INT16])))(x)
+        entries = d.levels(256, d.r.choice([INT8, INT8, INT8, INT16]))
+        return ir.Table(np.sort(entries) if d.r.random() < 0.3 else entries)(x)
     return ir.Table(d.levels(513, INT16) // 2)(x)
 
 
@@ -279,6 +280,14 @@ def interpolate(d, x):
     return ir.Interpolate(*factors)(x)
 
 
+@step(1)
+def upsample(d, x):
+    x, factor = pixels(x), d.r.choice([2, 2, 2, 4, 8])
+    for axis in 2, 1:
+        x = ir.take(x, axis, np.arange(x.shape[axis]).repeat(factor))
+    return x
+
+
 THEMES = [
     [binary, binary, binary, table, table, table, rescale, clamp, reshape],
     [binary, binary, rescale, round_trip, reshape, convolution, max_pool],
@@ -287,6 +296,7 @@ THEMES = [
     [dilated, dilated, in_blocks, convolution, narrow, concat, table, pad, rescale, binary],
     [pointwise, pointwise, pointwise, shuffle, shuffle, join_channels, rescale, binary, clamp],
     [pointwise, pointwise, convolution, take, narrow, join_channels, table, reduction, pad],
+    [upsample, upsample, narrow, concat, convolution, table, rescale, max_pool, binary, pad],
     [gather, binary, convolution, concat, reshape, table],
 ]
 

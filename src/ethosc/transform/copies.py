@@ -11,6 +11,7 @@ from dataclasses import replace
 from ethosc import ir
 from ethosc.ir import INT8, INT32, Node
 from ethosc.transform.rewrite import Rules, Uses
+from ethosc.transform.tables import as_rescale
 
 activate_late = Rules()
 copy_elementwise = Rules()
@@ -82,6 +83,9 @@ def activate_while_copying(node: Node, uses: Uses) -> Node | None:
         return None
     if isinstance(node.op, ir.Clamp) and isinstance(x.op, ir.Concat) and uses(x) == 1:
         return x.op(*map(node.op, x.inputs))
+    if isinstance(node.op, ir.Table) and (line := as_rescale(node.op)):
+        low, high = int(node.op.entries[0]), int(node.op.entries[-1])
+        return ir.Clamp(low, high)(line(x)) if (low, high) != (INT8.min, INT8.max) else line(x)
     return node.op(ir.Copy()(x))
 
 

@@ -1,4 +1,4 @@
-"""Joins nearest resizes of rows and of columns, for a chip that does both in one operation."""
+"""Joins nearest resizes of rows and of columns, where the chip can do both in one operation."""
 
 from __future__ import annotations
 
@@ -48,12 +48,18 @@ def join_repeats(graph: ir.Graph, limits: Limits) -> ir.Graph:
         down, across = repeat_factor(takes[1]), repeat_factor(takes[2])
         if down and across and limits.upscales(x.shape, down, across):
             return ir.Repeat(down, across)(x)
+        if not limits.resize:
+            # Every chip can read each pixel as four, and Vela does so up to three times in turn.
+            fits = x.shape[0] == 1 and max(node.shape) <= limits.axis and min(x.shape[1:3]) > 1
+            return (
+                ir.Repeat(down, down)(x) if fits and down == across and down in (2, 4, 8) else None
+            )
         rows, columns = nearest_sampling(takes[1]), nearest_sampling(takes[2])
         if rows and columns and samples(x.shape, rows, columns, limits):
             return ir.ResizeAny(rows, columns, bilinear=False)(x)
         return None
 
-    return rules(graph) if limits.resize else graph
+    return rules(graph)
 
 
 def samples(shape: ir.Shape, rows: ir.Sampling, columns: ir.Sampling, limits: Limits) -> bool:

@@ -16,6 +16,8 @@ from ethosc.transform.vela.folding import rescale_each_part
 simplify = Rules()
 LEVELS = np.arange(-128, 128, dtype=np.int8)
 MAX_PICKING_WEIGHTS = 1 << 17
+# A smaller op does not repay being split in two.
+MIN_SPLIT_ELEMENTS = 2048
 
 
 @simplify.rule(ir.Op)
@@ -228,3 +230,39 @@ def rescale_while_picking(node: Node[ir.Rescale], uses: Uses) -> Node | None:
         return None
     matrix = channels[:, None] == np.arange(x.shape[3])
     return ir.Conv.pointwise(matrix, node.op.zero_point, node.op.out)(x)
+
+
+@absorb.rule(ir.Add)
+def add_only_real_channels(node: Node[ir.Add], uses: Uses) -> Node | None:
+    """A residual that is padded to more channels adds a constant to those. That is a table."""
+    for index, x in enumerate(node.inputs):
+        padded, other = x.match(ir.Pad), node.inputs[1 - index]
+        if not padded or uses(x) > 1 or x.shape != other.shape or not x.dtype is node.dtype is INT8:
+            continue
+        *pixels, (before, after) = padded.op.widths
+        if np.any(pixels) or before or x.size < MIN_SPLIT_ELEMENTS:
+            continue
+        (real,), axis, order = padded.inputs, x.rank - 1, 1 - 2 * index
+        count, level = real.shape[axis], np.full(1, padded.op.value, np.int8)
+        table = ir.Table(node.op.evaluate(*(level, LEVELS)[::order]))
+        summed = node.op(*(real, ir.narrow(other, axis, 0, count))[::order])
+        return ir.concat([summed, table(ir.narrow(other, axis, count, after))], axis)
+    return None
+
+
+@absorb.rule(ir.MaxPool)
+def pool_before_table(node: Node[ir.MaxPool], uses: Uses) -> Node | None:
+    """A table halves the rate at which results are written, so it is best applied to the fewest."""
+    table = node.inputs[0].match(ir.Table)
+    if not table or uses(table) > 1 or table.inputs[0].dtype is not node.dtype:
+        return None
+    never_falls = np.diff(table.op.entries.astype(int)).min() >= 0
+    if not never_falls or 2 * node.size > table.size or not always_reads_input(node.op):
+        return None
+    return table.op(node.op(*table.inputs).attribute(node.origin)).attribute(table.origin)
+
+
+def always_reads_input(op: ir.Window) -> bool:
+    """Whether no step of the window lies wholly in its padding."""
+    spans = op.rows, op.columns
+    return all(span.dilation == 1 and max(span.before, span.after) < span.kernel for span in spans)

@@ -15,18 +15,24 @@ from ethosc.ir import Node
 from ethosc.target import Limits
 from ethosc.transform.adds import adds_as_convolutions
 from ethosc.transform.channels import order_channels, pick_by_weights
+from ethosc.transform.forms.patches import from_patches
+from ethosc.transform.forms.windows import swapped
+from ethosc.transform.layout import lay_out
 from ethosc.transform.rewrite import mapped, rewired
+from ethosc.transform.simplify import absorb
 
 Variant = Callable[[ir.Graph], ir.Graph]
 """It returns a graph with the same outputs if it has nothing to change."""
 
 # A piece is computed through at most so many ops before the slice.
 MAX_STEPS = 8
+# Swapping rows and columns is tried if it frees this share of the lanes.
+MIN_IDLE_SHARE = 0.03
 
 
 def variants(limits: Limits) -> list[Variant]:
     found: list[Variant] = [pick_by_weights, order_channels, _ordered_pieces]
-    found += [compute_pieces, longest_first]
+    found += [swap_rows_and_columns, compute_pieces, longest_first]
     if not limits.fast_adds:
         # Both operands and the sum are in SRAM at once, which smaller adds can afford.
         found += [partial(_adds_up_to, share=share) for share in (0.5, 1)]
@@ -41,6 +47,27 @@ def _ordered_pieces(graph: ir.Graph) -> ir.Graph:
 
 def _adds_up_to(graph: ir.Graph, share: float) -> ir.Graph:
     return adds_as_convolutions(graph, share * max(node.size for node in graph.nodes))
+
+
+def swap_rows_and_columns(graph: ir.Graph) -> ir.Graph:
+    """The NPU computes two columns at a time, so a narrow tensor of odd width leaves lanes idle.
+
+    Every window is swapped, so that data is transposed only at the two ends.
+    """
+    windows = [node for node in graph.nodes if node.match(ir.Window)]
+    idle_if_swapped, idle = (
+        sum(node.size // node.shape[axis] for node in windows if node.shape[axis] % 2)
+        for axis in (1, 2)
+    )
+    if idle - idle_if_swapped <= MIN_IDLE_SHARE * sum(node.size for node in windows):
+        return graph
+
+    def turned(node: Node) -> Node:
+        # Patches are quicker to transpose than single bytes are.
+        return swapped((from_patches(node) if node.match(ir.Conv) else None) or node)
+
+    sliding = {node for node in windows if not node.op.rows == node.op.columns == ir.Span()}
+    return absorb(lay_out(mapped(graph, turned, sliding))) if sliding else graph
 
 
 def longest_first(graph: ir.Graph) -> ir.Graph:
@@ -60,12 +87,12 @@ def longest_first(graph: ir.Graph) -> ir.Graph:
         first, last = node.inputs[0], ir.past_reshape(node.inputs[1])
         return bool(last.inputs) and graph.uses[last] == 1 and depth[first] > depth[last]
 
-    def swapped(node: Node) -> Node:
+    def commuted(node: Node) -> Node:
         pairs = (name for name in ("gains", "zero_points") if hasattr(node.op, name))
         op = replace(node.op, **{name: getattr(node.op, name)[::-1] for name in pairs})
         return op(*node.inputs[::-1])
 
-    return mapped(graph, swapped, set(filter(waits, graph.nodes)))
+    return mapped(graph, commuted, set(filter(waits, graph.nodes)))
 
 
 def compute_pieces(graph: ir.Graph) -> ir.Graph:

@@ -11,6 +11,7 @@ from ethosc import ir
 from ethosc.ir import INT8, INT32, Node
 from ethosc.transform.channels.wiring import is_dense
 from ethosc.transform.rewrite import rewired
+from ethosc.transform.simplify import always_reads_input
 
 Bounds = np.ndarray
 """Two rows: the least and the greatest level at each position of a tensor's last axis."""
@@ -86,9 +87,7 @@ def _concat(op: ir.Concat, node: Node, *parts: Bounds) -> Bounds | None:
 
 @_bounds.register
 def _max_pool(op: ir.MaxPool, node: Node, x: Bounds) -> Bounds | None:
-    spans = op.rows, op.columns
-    always_reads = all(s.dilation == 1 and max(s.before, s.after) < s.kernel for s in spans)
-    return x if always_reads else None
+    return x if always_reads_input(op) else None
 
 
 @_bounds.register(ir.Clamp)

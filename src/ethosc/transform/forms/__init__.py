@@ -4,6 +4,7 @@ from ethosc.transform.forms import (  # noqa: F401
     convolution,
     elementwise,
     matmul,
+    patches,
     reductions,
     resample,
     take,

@@ -77,7 +77,10 @@ def elementwise_forms(node: Node, limits: Limits) -> Iterator[Form]:
         return
     if isinstance(node.op, ir.Rescale):
         yield from _rescale(node)
-    elif node.shape[-1] < limits.brick and node.rank > 1 and len(node.inputs) == 2:
+        return
+    if isinstance(node.op, ir.Mul):
+        yield from _product_by_weights(node)
+    if node.shape[-1] < limits.brick and node.rank > 1 and len(node.inputs) == 2:
         for index, (x, other) in enumerate([node.inputs, node.inputs[::-1]]):
             thin = x.shape[-2:] == (node.shape[-2], 1) and other.shape[-2:] == node.shape[-2:]
             if thin and min(node.shape[-2:]) > 1 and x.size * node.shape[-1] * 8 <= node.size:
@@ -90,11 +93,27 @@ def _rescale(node: Node[ir.Rescale]) -> Iterator[Form]:
     if INT32 in (x.dtype, node.dtype) or op.out.per_channel or x.size < 32:
         return
     yield "product", lambda: ir.Mul((op.zero_point, 0), op.out)(x, ir.scalar(1, x))
+    yield from _depthwise(x, np.ones(1, np.int8), op.zero_point, op.out)
+
+
+def _product_by_weights(node: Node[ir.Mul]) -> Iterator[Form]:
+    """A depthwise convolution writes a product with a constant in two thirds of the time."""
+    for index, x in enumerate(node.inputs):
+        factor = node.inputs[1 - index].match(ir.Const)
+        if factor and x.shape == node.shape and factor.size == factor.shape[-1]:
+            weights = factor.op.value.ravel().astype(np.int16) - node.op.zero_points[1 - index]
+            if node.dtype is not INT32:
+                yield from _depthwise(x, weights, node.op.zero_points[index], node.op.out)
+
+
+def _depthwise(x: Node, weights: np.ndarray, zero_point: int, out: Requant) -> Iterator[Form]:
+    """Multiplies by one weight or by one a channel, if enough pixels repay fetching them."""
     if x.dtype is INT8 and 1 < x.rank <= 4 and 1 < (channels := x.shape[-1]) <= x.size // 32:
-        ones, bias = np.ones((channels, 1, 1, 1), np.int8), np.zeros(channels, np.int64)
-        conv = ir.Conv(ir.Span(), ir.Span(), ones, bias, channels, op.zero_point, op.out)
+        kernel = np.broadcast_to(weights, channels).reshape(-1, 1, 1, 1)
+        bias = np.zeros(channels, np.int64)
+        conv = ir.Conv(ir.Span(), ir.Span(), kernel, bias, channels, zero_point, out)
         pixels = ir.reshape(x, *[1] * (4 - x.rank), *x.shape)
-        yield "depthwise", lambda: ir.reshape(conv(pixels), *node.shape)
+        yield "depthwise", lambda: ir.reshape(conv(pixels), *x.shape)
 
 
 def _reshaped(node: Node, shape: Shape) -> Node:

@@ -14,6 +14,8 @@ from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms
 
 MAX_PHASES = 32
+# A map with no period takes an operation for each output, up to this many.
+MAX_OUTPUTS = 256
 BLOCK = 32
 MAX_DENSE = 256
 
@@ -47,9 +49,7 @@ def _support(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _period(op: Resample, first: np.ndarray) -> tuple[int, int] | None:
     """(p, s) such that every p outputs, the same weights come again s inputs later."""
     outputs = len(op.matrix)
-    for period in range(1, min(outputs, MAX_PHASES) + 1):
-        if period == outputs:
-            return period, 1
+    for period in range(1, min(outputs - 1, MAX_PHASES) + 1):
         step = int(first[period] - first[0])
         if outputs % period or step <= 0:
             continue
@@ -58,7 +58,7 @@ def _period(op: Resample, first: np.ndarray) -> tuple[int, int] | None:
         whole = not later[:, :step].any() and not earlier[:, -step:].any()
         if same and whole and op.out == op.out.select(np.arange(outputs) % period):
             return period, step
-    return None
+    return (outputs, 1) if outputs <= MAX_OUTPUTS else None
 
 
 def _phases(node: Node[Resample], period: int, step: int) -> Node:

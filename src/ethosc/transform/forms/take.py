@@ -12,7 +12,7 @@ from ethosc.ir import INT32, Node, Requant
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.repeats import repeat_factor
-from ethosc.transform.shapes import FEW_SLICES, ceil_div, count_runs
+from ethosc.transform.shapes import FEW_SLICES, ceil_div, count_runs, grid
 from ethosc.transform.vela.restrictions import slices_five_axes
 
 # Each run is one copy on the NPU. Many are a last resort, and too many would not fit in flash.
@@ -162,7 +162,12 @@ def _few_copies(shape: ir.Shape) -> bool:
 @forms(ir.Concat)
 def concat_forms(node: Node[ir.Concat], limits: Limits) -> Iterator[Form]:
     axis, parts = node.op.axis, node.inputs
-    if not _few_copies(node.shape):
+    if not _few_copies(node.shape) and axis == node.rank - 1:
+        # The last axis stays last, where it fills the NPU's lanes.
+        rows, columns = grid(node.size // node.shape[axis])
+        pixels = [ir.reshape(x, rows, columns, -1) for x in parts]
+        yield "three axes", lambda: ir.reshape(ir.concat(pixels, 2), *node.shape)
+    elif not _few_copies(node.shape):
         flat = [ir.reshape(x, *ir.around(x.shape, axis)) for x in parts]
         yield "three axes", lambda: ir.reshape(ir.concat(flat, 1), *node.shape)
     elif len(parts) > MAX_PARTS:

@@ -12,6 +12,7 @@ from ethosc import ir
 from ethosc.ir import INT32, Node
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
+from ethosc.transform.forms.take import MAX_PARTS
 from ethosc.transform.shapes import divisors, grid, merge_transpose
 
 MAX_SLICES = 16
@@ -47,6 +48,8 @@ def transpose_forms(node: Node[ir.Transpose], limits: Limits) -> Iterator[Form]:
         return
     longest = max(range(x.rank), key=shape.__getitem__)
     if x.rank > 3:
+        if x.dtype is not INT32:
+            yield from _pixels_apart(node)
         for side in 0, -1:
             yield f"two steps {side}", partial(_two_steps, node, side)
     elif shape[longest] > (size := _longest_axis(x, limits)):
@@ -55,10 +58,9 @@ def transpose_forms(node: Node[ir.Transpose], limits: Limits) -> Iterator[Form]:
         split = ir.reshape(x, *ir.resized(shape, longest, *rows))
         order = (1, 2, 0) if longest else (2, 0, 1)
         yield "grid", lambda: ir.reshape(ir.transpose(split, *order), *node.shape)
-    if x.rank == 2 and x.dtype is not INT32 and x.size > MAX_BLOCK and not limits.transpose:
-        lanes = max(d for d in divisors(shape[longest]) if d <= LANES)
-        if min(shape) <= MAX_PLANES and lanes > 2 and shape[longest] <= lanes * limits.axis:
-            yield "woven", partial(_woven if longest else _unwoven, x, lanes)
+    can_weave = x.dtype is not INT32 and x.size > MAX_BLOCK and not limits.transpose
+    if can_weave and perm in ((1, 0), (0, 2, 1)):
+        yield from _matrix_forms(node, limits)
     movable = [axis for axis in range(x.rank) if _sorted_without(perm, axis)]
     for axis in sorted(movable, key=shape.__getitem__)[:2]:
         if shape[axis] <= MAX_SLICES and axis < x.rank - 1 and perm[-1] == x.rank - 1:
@@ -94,6 +96,48 @@ def _unwoven(x: Node, lanes: int) -> Node:
     return ir.reshape(ir.concat(parts, 1), planes, -1)
 
 
+def _matrix_forms(node: Node[ir.Transpose], limits: Limits) -> Iterator[Form]:
+    """Ways to exchange the last two axes that write runs of elements, and never single ones."""
+    (x,) = node.inputs
+    *_, height, width = x.shape
+    if x.rank == 2:
+        lanes = _lanes_of(max(x.shape))
+        if min(x.shape) <= MAX_PLANES and lanes > 2 and max(x.shape) <= lanes * limits.axis:
+            yield "woven", partial(_woven if width > height else _unwoven, x, lanes)
+        for band in LANES, MAX_PLANES:
+            if band < height <= band * MAX_PARTS and LANES < width <= limits.axis:
+                yield f"bands of {band}", partial(_by_bands, x, band)
+    bands = [n for n in divisors(height) if 2 < n <= MAX_PLANES]
+    if bands and (x.rank > 2 or height > MAX_PLANES):
+        band = min(bands, key=lambda n: (n < LANES, abs(n - LANES)))
+        lanes = _lanes_of(x.size // band)
+        if lanes > 2 and x.size // band <= lanes * limits.axis:
+            yield "woven bands", partial(_by_woven_bands, node, band, lanes)
+
+
+def _lanes_of(length: int) -> int:
+    return max(d for d in divisors(length) if d <= LANES)
+
+
+def _by_bands(x: Node, band: int) -> Node:
+    """A kernel that spans a band of rows writes those rows as a run of channels."""
+    height, width = x.shape
+    grey, parts = ir.reshape(x, 1, height, width, 1), []
+    for start in range(0, height, band):
+        count = min(band, height - start)
+        parts.append(_picking(ir.narrow(grey, 1, start, count), np.eye(count)[..., None, None]))
+    return ir.reshape(ir.concat(parts, 3), width, height)
+
+
+def _by_woven_bands(node: Node[ir.Transpose], band: int, lanes: int) -> Node:
+    """The rows of all bands are woven into runs at once, and then the runs are moved whole."""
+    (x,) = node.inputs
+    *_, height, width = x.shape
+    planes = ir.transpose(ir.reshape(x, -1, band, width), 1, 0, 2)
+    runs = ir.reshape(_woven(ir.reshape(planes, band, -1), lanes), -1, height // band, width, band)
+    return ir.reshape(ir.transpose(runs, 0, 2, 1, 3), *node.shape)
+
+
 def _useful_lanes(node: Node[ir.Transpose], axis: int, limits: Limits) -> list[int]:
     """How many short runs to move at once, so that they fill a good part of a brick."""
     x, place = node.inputs[0], node.op.perm.index(axis)
@@ -116,6 +160,28 @@ def _by_lanes(node: Node[ir.Transpose], axis: int, lanes: int) -> Node:
 def _sorted_without(perm: tuple[int, ...], axis: int) -> bool:
     rest = [other for other in perm if other != axis]
     return rest == sorted(rest)
+
+
+def _pixels_apart(node: Node[ir.Transpose]) -> Iterator[Form]:
+    """Sorts the last few axes apart from the rest, as a convolution can within each pixel.
+
+    What is left moves longer runs. A pixel shuffle sorts first, and its inverse sorts last.
+    """
+    (x,), perm = node.inputs, node.op.perm
+    for outer in range(1, x.rank - 1):
+        first = (*range(outer), *sorted(range(outer, x.rank), key=perm.index))
+        last = (*perm[:outer], *sorted(perm[outer:]))
+        for name, shape, between in ("first", x.shape, first), ("last", node.shape, last):
+            rest = tuple(map(between.index, perm))
+            steps = (x.shape, between), (tuple(x.shape[axis] for axis in between), rest)
+            ranks = [len(merge_transpose(*step)[1]) for step in steps]
+            moving = ranks[1] if name == "first" else ranks[0]
+            if math.prod(shape[outer:]) <= MAX_BLOCK and min(ranks) > 1 and moving < x.rank:
+                yield f"pixels of axis {outer} {name}", partial(_through, x, between, rest)
+
+
+def _through(x: Node, first: tuple[int, ...], second: tuple[int, ...]) -> Node:
+    return ir.transpose(ir.transpose(x, *first), *second)
 
 
 def _two_steps(node: Node[ir.Transpose], side: int) -> Node:

@@ -91,7 +91,7 @@ def window_forms(node: Node[Window], limits: Limits) -> Iterator[Form]:
         if not is_ready(node, limits):
             yield "written padding", partial(_written_padding, node, limits)
         elif _is_line(node) and op.rows != op.columns and kernel_fits(op.transposed(), limits):
-            yield "swapped", partial(_swapped, node)
+            yield "swapped", partial(swapped, node)
         return
     if not dilation_fits(op, 1, limits) and op.rows.stride == op.columns.stride == 1:
         yield "rows side by side", partial(_rows_side_by_side, node)
@@ -100,7 +100,7 @@ def window_forms(node: Node[Window], limits: Limits) -> Iterator[Form]:
     # Each of these must be mended on the other axis, so both at once would swap for ever.
     swap_for_dilation = wide_dilation and op.rows.stride == op.columns.stride == 1
     if swap_for_dilation or (tall_kernel and dilation_fits(op, 1, limits)):
-        yield "swapped", partial(_swapped, node)
+        yield "swapped", partial(swapped, node)
     dense_conv = isinstance(op, ir.Conv) and op.groups == 1
     dilations_fit = all(dilation_fits(op, axis, limits) for axis in AXES)
     for axis in AXES:
@@ -143,7 +143,8 @@ def _written_padding(node: Node[Window], limits: Limits) -> Node:
     return op(x)
 
 
-def _swapped(node: Node[Window]) -> Node:
+def swapped(node: Node[Window]) -> Node:
+    """The same result, computed with rows and columns exchanged."""
     swap = 0, 2, 1, 3
     return ir.transpose(node.op.transposed()(ir.transpose(node.inputs[0], *swap)), *swap)
 

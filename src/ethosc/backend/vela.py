@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from ethosc import ir
-from ethosc.backend import tosa
+from ethosc.backend import tosa, unsigned
 from ethosc.backend.profile import DebugTables, Profile, node_in, u85_kernel_cycles
 from ethosc.backend.races import races_in_batch
 from ethosc.backend.schedule import Schedule
@@ -47,6 +47,8 @@ class Compiled:
     """Bytes of SRAM for activations and buffered weights."""
     profile: Profile
     """Empty unless it was asked for."""
+    unsigned_inputs: tuple[int, ...] = ()
+    """The positions of the inputs that the stream reads as uint8, and the TOSA as int8."""
 
     @property
     def mean_cycles(self) -> float:
@@ -95,6 +97,13 @@ class Vela:
         data: bytes | None = None,
     ) -> Compiled:
         """`data` is the graph's TOSA, if that is already written."""
+        signed, sizes = unsigned.without_flips(graph)
+        if sizes and self.target.family != "u85":
+            compiled = Vela.compile(self, signed, schedule, profile=profile)
+            if change := unsigned.reading_unsigned(compiled.payload, sizes):
+                compiled = compiled.with_stream(change, self.target)
+                return replace(compiled, graph=graph, unsigned_inputs=tuple(sizes))
+            data = None
         target, data = self.target, data or tosa.emit(graph)
         schedule = (schedule or Schedule()).for_graph(graph)
         system = target.regor_config
@@ -136,6 +145,9 @@ class Vela:
         nodes = compiled.graph.inputs
         feed = [
             np.ascontiguousarray(x).reshape(n.shape) for x, n in zip(inputs, nodes, strict=True)
+        ]
+        feed = [
+            x ^ np.int8(-128) if i in compiled.unsigned_inputs else x for i, x in enumerate(feed)
         ]
         return self._call("The TOSA reference model", compiled.tosa, feed)["outputs"]
 

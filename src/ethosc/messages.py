@@ -143,3 +143,8 @@ def summary(error: BaseException) -> str:
     """An exception in one line."""
     first = str(error).strip().partition("\n")[0][:300].rstrip(".")
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
+
+
+def short_name(name: str) -> str:
+    """Keras names a tensor after every operation that was fused into it. The first will do."""
+    return name.partition(";")[0] or name

@@ -88,7 +88,7 @@ def test_the_page_is_readable_and_names_stay_text(browse, named_everywhere, make
         (long, 340, "light"),
         (empty, 340, "dark"),
     )
-    sections = "verdict modules sources sram flash errors blame fallbacks advice notes"
+    sections = "verdict modules operators sram flash errors blame fallbacks advice notes"
     assert " ".join(light["sections"]) == sections
     assert f"{HOSTILE} in {HOSTILE} ({HOSTILE}): {HOSTILE}" in light["text"]
     assert not {"script", "b"} & set(light["tags"])
@@ -102,7 +102,7 @@ def test_the_page_is_readable_and_names_stay_text(browse, named_everywhere, make
 def test_two_thousand_layers_fold_away_and_add_up(browse, make_report):
     report = make_report(2000)
     (page,) = browse((report, 1000, "light"))
-    assert page["height"] < 2500
+    assert page["height"] < 2600
     assert page["heightAfterClick"] > page["height"]
     assert page["topCycles"] == page["layerCycles"] == page["sourceCycles"] == report.cycles
     peak = max(report.timeline, key=lambda moment: moment.sram_bytes)

@@ -1,9 +1,13 @@
 """What the page is drawn from: its verdicts, breakdowns and timeline."""
 
 import pytest
+import torch
+from torch import nn
 
+import ethosc
 from ethosc import metrics
 from ethosc.report import breakdown, data, timeline
+from ethosc.report.html import render
 from ethosc.report.verdict import verdicts
 
 FALLBACK = data.Fallback(data.Place("sort", "", ""), "it has no lowering")
@@ -34,19 +38,38 @@ def test_verdicts(make_report, changes, answers):
     assert [verdict.answer for verdict in verdicts(make_report(**changes))] == answers.split()
 
 
-@pytest.mark.parametrize("split", [breakdown.cycles_by_module, breakdown.cycles_by_source])
 @pytest.mark.parametrize("count", [1, 10, 11, 2000])
-def test_every_layer_is_counted_once(make_report, split, count):
+def test_every_layer_is_listed_once(make_report, count):
     layers = make_report(count).layers
-    rows = split(layers)
+    rows = breakdown.cycles_by_module(layers, 128)
     assert len(rows) <= breakdown.MAX_ROWS
     assert sorted(row.amount for row in leaves(rows)) == sorted(x.cycles for x in layers)
+
+
+def test_totals_by_operator_and_source_line_do_not_repeat_the_layers(make_report):
+    layers = make_report(100).layers
+    total = sum(x.cycles for x in layers)
+    assert breakdown.cycles_by_operator(layers, 128) == (
+        breakdown.Row("conv2d", total, "100 layers · MAC use 50.0%"),
+    )
+    lines = list(leaves(breakdown.cycles_by_source(layers, 128)))
+    assert (len(lines), sum(row.amount for row in lines)) == (37, total)
+    assert breakdown.cycles_by_source(layers[:5], 128) == ()
+
+
+def test_the_page_gives_a_layers_shapes_and_mac_use():
+    model, samples = nn.Conv2d(16, 32, 3), list(torch.randn(8, 1, 16, 10, 12))
+    report = ethosc.compile(model, samples, precision="int8").report
+    (layer,) = (x for x in report.layers if x.place.op == "conv2d")
+    assert (layer.input_shape, layer.output_shape) == ((1, 16, 10, 12), (1, 32, 8, 10))
+    shapes = "1x16x10x12 \N{RIGHTWARDS ARROW} 1x32x8x10".replace("x", "\N{MULTIPLICATION SIGN}")
+    assert f"{shapes} · MAC use {layer.macs / layer.cycles / 128:.1%}" in render(report)
 
 
 def test_modules_roll_up_and_wrappers_are_skipped():
     places = [("add", "", 1), ("conv", "a.b.c", 20), ("mul", "a.b", 300), ("conv", "ab", 4000)]
     layers = [data.LayerCost(data.Place(op, path, ""), n, 0, 0, 0, False) for op, path, n in places]
-    rows = breakdown.cycles_by_module(layers)
+    rows = breakdown.cycles_by_module(layers, 128)
     assert [(row.label, row.amount) for row in rows] == [("ab", 4000), ("a.b", 320), ("add", 1)]
     assert [row.label for row in rows[1].children] == ["mul", "a.b.c"]
 

@@ -85,7 +85,7 @@ def prepared(
         signature = source.signature.with_state(options.state)
         tied = signature.state[len(source.signature.state) :]
         options = replace(options, state={x.input: signature.outputs[x.output].name for x in tied})
-        source = _split(source, _splits(source, signature, first_samples, notes))
+        source = _split(source, _splits(source, signature, first_samples, options, notes))
     with contextlib.ExitStack() as stack:
         if source.fills_gaps and gaps_in(source.model):
             spool = stack.enter_context(Spool())
@@ -98,7 +98,11 @@ def prepared(
 
 
 def _splits(
-    source: Source, signature: Signature, samples: Sequence[Sequence[Tensor]], notes: list[str]
+    source: Source,
+    signature: Signature,
+    samples: Sequence[Sequence[Tensor]],
+    options: Options,
+    notes: list[str],
 ) -> list[Split]:
     if source.model.is_quantized and all(x.quant for x in source.model.results if x.is_float):
         raise InputError(
@@ -109,7 +113,8 @@ def _splits(
     results = [reference(inputs) for inputs in samples or [source.example_or_noise()]]
     splits = []
     for index, spec in enumerate(signature.results):
-        if spec.is_float and index not in held:
+        # A stated range is the one scale that the user wants for that output.
+        if spec.is_float and index not in held and spec.name not in options.quant.ranges:
             peaks = torch.stack([each[index].abs().float() for each in results]).amax(0)
             if split := find_split(index, source.model.outputs[index], peaks.reshape(spec.shape)):
                 sizes = ", ".join(map(str, split.sizes))

@@ -13,6 +13,7 @@ from ethosc.formats.metadata import Metadata
 from ethosc.formats.payload import Payload
 from ethosc.formats.tflite_graphs import Graphs
 from ethosc.formats.tflite_schema import OPERATOR_NAME
+from ethosc.graph.model import Model
 from ethosc.pipeline import firmware
 from ethosc.pipeline.baseline import CONVERSIONS, Baseline
 from ethosc.pipeline.findings import Findings, place
@@ -85,7 +86,7 @@ def report(
         reference=findings.reference,
         errors=findings.errors,
         blame=findings.blame,
-        layers=_layers(steps),
+        layers=_layers(steps, plan.model),
         timeline=tuple(data.Moment(_place_of(step), step.cycles, step.sram) for step in steps),
         weight_trade=findings.weight_trade,
         promotion=findings.promotion,
@@ -145,10 +146,14 @@ def _place_of(step: Step) -> data.Place:
     return place(step.node.origin if step.node else None)
 
 
-def _layers(steps: Sequence[Step]) -> tuple[data.LayerCost, ...]:
+def _layers(steps: Sequence[Step], model: Model) -> tuple[data.LayerCost, ...]:
     groups: dict[data.Place, list[Step]] = {}
     for step in steps:
         groups.setdefault(_place_of(step), []).append(step)
+    shapes: dict[data.Place, tuple[ir.Shape | None, ir.Shape | None]] = {}
+    for call in (x for x in model.calls if x.inputs and x.dtype):
+        where = place(call.origin)
+        shapes[where] = shapes.get(where, (call.inputs[0].shape,))[0], call.shape
     return tuple(
         data.LayerCost(
             where,
@@ -157,6 +162,7 @@ def _layers(steps: Sequence[Step]) -> tuple[data.LayerCost, ...]:
             max(step.sram for step in group),
             sum(step.weight_bytes for step in group),
             sum(step.waiting_cycles for step in group) >= FLASH_BOUND * cycles,
+            *shapes.get(where, (None, None)),
         )
         for where, group in groups.items()
     )

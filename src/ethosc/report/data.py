@@ -47,6 +47,9 @@ class LayerCost:
     weight_bytes: int
     flash_bound: bool
     """Reading its constants takes about as long as the whole layer."""
+    input_shape: tuple[int, ...] | None = None
+    output_shape: tuple[int, ...] | None = None
+    """Of its first input and its result, as the model has them. None where ethosc added it."""
 
 
 @dataclass(frozen=True)

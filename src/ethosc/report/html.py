@@ -9,12 +9,14 @@ from ethosc.report import breakdown, timeline, wording
 from ethosc.report.data import CompileFigures
 from ethosc.report.plain import plain
 from ethosc.report.verdict import verdicts
+from ethosc.target import CHIPS
 
 # A limit further above the peak than this would flatten the chart.
 _HIGHEST_LIMIT = 2.0
 
 
 def render(report: CompileFigures) -> str:
+    macs = CHIPS[report.system.chip].macs
     columns = timeline.columns(report.timeline)
     peak = max(columns, key=lambda column: column.tallest.sram_bytes, default=None)
     top = peak.tallest.sram_bytes if peak else 0
@@ -32,8 +34,9 @@ def render(report: CompileFigures) -> str:
         report=report,
         say=wording,
         verdicts=verdicts(report),
-        by_module=breakdown.cycles_by_module(report.layers),
-        by_source=breakdown.cycles_by_source(report.layers),
+        by_module=breakdown.cycles_by_module(report.layers, macs),
+        by_operator=breakdown.cycles_by_operator(report.layers, macs),
+        by_source=breakdown.cycles_by_source(report.layers, macs),
         flash=breakdown.flash_by_layer(report),
         blame=breakdown.error_by_layer(report),
         columns=columns,

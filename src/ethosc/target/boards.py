@@ -198,6 +198,37 @@ _BOARDS = (
         ),
     ),
     Board(
+        name="synaptics-sr100",
+        description="Synaptics Astra SR100 series, arena in VMEM, weights in LPMEM",
+        target="ethos-u55-128",
+        system_config="Ethos_U55_SR100_VMEM_LPMEM",
+        memory_mode="Shared_Sram",
+        sram_size=1500 * _KIB,
+        sources=tuple(
+            _github(
+                "synaptics-astra-mcu/sr-model-compiler",
+                "1ab807f366da",
+                f"src/sr_model_compiler/{path}",
+            )
+            for path in ("config/sr100_system_config.ini", "sr_model_compiler.py")
+        ),
+    ),
+    Board(
+        name="infineon-psoc-edge-e84",
+        description="Infineon PSOC Edge E84, weights and arena in SoCMEM",
+        target="ethos-u55-128",
+        system_config="Ethos_U55_PSE84",
+        memory_mode="Sram_Only",
+        sram_size=2800 * _KIB,
+        sources=(
+            *(
+                _github("Infineon/psoc-edge-nvidia-tao", "83a9fc481e15", f"peoplenet_tao/{path}")
+                for path in ("vela.ini", "README.md")
+            ),
+            _github("Infineon/TARGET_KIT_PSE84_EVAL_EPC2", "5667e87d32fa", "config/design.modus"),
+        ),
+    ),
+    Board(
         name="nxp-imx93",
         description="NXP i.MX 93, weights and arena in DRAM",
         target="ethos-u65-256",

@@ -43,7 +43,7 @@ from ethosc.importers.tflite.tensors import (
 )
 from ethosc.importers.tflite.witness import Witness
 from ethosc.ir import Origin
-from ethosc.messages import summary
+from ethosc.messages import short_name, summary
 
 MAX_OPERATORS = 20_000
 """With loops unrolled."""
@@ -129,7 +129,7 @@ class Importer:
         """An operator has no name but that of its result."""
         if not operator.outputs:
             return "no result"
-        return self._name(operator.outputs[0]) or f"tensor {operator.outputs[0]}"
+        return short_name(self._name(operator.outputs[0])) or f"tensor {operator.outputs[0]}"
 
     def _entering(self, tensor: Any, name: str, role: str) -> Call:
         encoding, scope = Encoding.of(tensor), Scope(Origin(op=f"{role} {name}"))

@@ -44,13 +44,15 @@ _CONVERSIONS = {
 }
 """For each type that a kernel converts, the types that it converts it to."""
 
+_POINTER = 8
 # Bytes of records: once, and for each subgraph, tensor, input or output, and resource variable.
-_INTERPRETER, _GRAPH, _TENSOR, _EDGE, _VARIABLE = 720, 64, 24, 120, 64
+_INTERPRETER, _GRAPH, _TENSOR, _EDGE, _VARIABLE = 560, 64, 24, 120, 64
 # For each operator, with its options and what its kernel keeps.
-_NPU_OPERATOR, _SMALL_OPERATOR, _OPERATOR = 128, 112, 240
+_NPU_OPERATOR, _SMALL_OPERATOR, _OPERATOR = 112, 104, 208
 _SMALL = (*_CONVERSIONS, "RESHAPE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
-# Before any tensor is placed, the same memory holds the planner's records for each.
-_PLANNER, _PLANNER_TENSOR = 640, 96
+# Before any tensor is placed, the same memory holds the planner's records: once, for each tensor,
+# and for each tensor that is not a constant.
+_PLANNER, _PLANNER_TENSOR, _PLANNER_BUFFER = 192, 32, 40
 
 
 class Placed(NamedTuple):
@@ -130,7 +132,10 @@ def arena_size(graphs: Graphs) -> int:
     # The tensors of a loop or a branch live beside those of the operator that calls it.
     is_nested = not cpu_kernels(graphs).isdisjoint(("WHILE", "IF"))
     peak = sum(peaks) if is_nested else max(peaks)
-    return padded(max(peak, _PLANNER + _PLANNER_TENSOR * len(tensors)) + lasting)
+    requests = sum(len([*_working_memory(g, x)]) for g in graphs.all for x in g.operators)
+    buffers = sum(not x.data for x in tensors) + requests
+    planner = _PLANNER + _PLANNER_TENSOR * len(tensors) + _PLANNER_BUFFER * buffers
+    return padded(max(peak, planner) + lasting + _POINTER * requests)
 
 
 def _peak(graph: Graph) -> int:
@@ -168,7 +173,8 @@ def _kept_by(graph: Graph, operator: Operator) -> int:
     channels = tensors[-1].shape[-1] if tensors and tensors[-1].shape else 1
     if "CONV" in name or name in ("FULLY_CONNECTED", "SVDF"):
         # A multiplier and a shift for each channel, and the sums that CMSIS-NN prepares.
-        return _OPERATOR + 3 * padded(4 * channels)
+        by_channel = "CONV" in name or any(len(x.scales) > 1 for x in tensors)
+        return _OPERATOR + (3 if by_channel else 1) * padded(4 * channels)
     if name == "SOFTMAX" and tensors and tensors[0].dtype == "int16":
         return _OPERATOR + 2 * padded(2 * 513)
     if name in (_DETECTION, "UNIDIRECTIONAL_SEQUENCE_LSTM", "BATCH_MATMUL"):
@@ -184,7 +190,7 @@ def _working_memory(graph: Graph, operator: Operator) -> Iterator[int]:
     with contextlib.suppress(LookupError, TypeError, ValueError):
         results = math.prod(tensors[-1].shape)
         if name == OPERATOR_NAME:
-            yield from [8 * len(tensors)] * 2
+            yield from [_POINTER * len(tensors)] * 2
         elif name == _DETECTION:
             yield from _for_detection(flexbuffers.Loads(operator.custom_options), tensors[1])
         elif name in ("MEAN", "SUM") or name.startswith("REDUCE") or name == "MIRROR_PAD":
@@ -196,7 +202,7 @@ def _working_memory(graph: Graph, operator: Operator) -> Iterator[int]:
         elif name == "UNIDIRECTIONAL_SEQUENCE_LSTM":
             yield from [max(x.nbytes for x in tensors if x.is_variable)] * 4
         elif name == "ADD_N":
-            yield 8 * len(tensors)
+            yield _POINTER * len(tensors)
         elif name in ("CONV_2D", "DEPTHWISE_CONV_2D"):
             # CMSIS-NN unrolls a few patches of the input.
             yield 4 * math.prod(tensors[1].shape[1:])

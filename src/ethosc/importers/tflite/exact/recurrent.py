@@ -30,6 +30,7 @@ from ethosc.importers.tflite.exact.tables import sigmoid
 from ethosc.importers.tflite.node import TfliteNode, rounded
 from ethosc.importers.tflite.operators import recurrent as lstm_layout
 from ethosc.ir import INT8, INT16, INT32, Node, Requant, Span
+from ethosc.lower.tables import levels
 from ethosc.lower.value import Value
 
 _TANH = 4
@@ -103,10 +104,11 @@ def svdf(node: TfliteNode, x: Any, features: Any, taps: Any, bias: Any, state: A
 
     def newest(x: Value) -> Node:
         scaling = requant(ratio(x_quant, 1, quant), 0, quant.dtype)
-        if quant.zero_point:
-            # The kernel adds it after saturating, and so may wrap around.
-            raise Inexact
-        return ir.reshape(linear(x, constant(node, 1), None, scaling), batch, filters, 1)
+        sums = ir.reshape(linear(x, constant(node, 1), None, scaling), batch, filters, 1)
+        if not quant.zero_point:
+            return sums
+        # The kernel adds the zero point after it has saturated, so that may wrap around.
+        return ir.Table((levels(INT8) + quant.zero_point).astype(np.int8))(sums)
 
     def filtered(window: Value) -> Node:
         rows = window.reshape(batch, units, -1).move_axis(1, 2).reshape(1, batch, -1, units)
@@ -126,6 +128,8 @@ def svdf(node: TfliteNode, x: Any, features: Any, taps: Any, bias: Any, state: A
         low = Word(convolved(weights & 255, offsets, whole))
         # The kernel's own sum would overflow beyond this, where the result has long saturated.
         room = INT32.max - ((weights & 255).sum(2).max() << 15) - np.abs(offsets).max()
+        if room <= 0:
+            raise Inexact
         if np.abs(weights >> 8).sum(2).max() << 23 > room:
             high = high.clipped(-int(room >> 8), int(room >> 8))
         return ir.Rescale(0, scaling)((high.times(256) + low).node)

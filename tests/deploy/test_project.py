@@ -60,6 +60,20 @@ def test_an_operator_on_the_cpu_brings_tflite_micro_with_just_the_kernels_needed
     assert "runs CUMSUM, DEQUANTIZE on the CPU" in refused.stderr
 
 
+@pytest.mark.parametrize(("operator", "status"), [("SignalEnergy", 0), ("Mine", 2)])
+def test_a_custom_operator_needs_a_kernel_and_may_lack_a_self_test(operator, status):
+    net = Net()
+    x = net.dense(net.input(1, 12), 12, 16, shape=(1, 16))
+    with warnings.catch_warnings(action="ignore"):
+        ethosc.compile(net.finish(net.op(operator, x, shape=(1, 8)), infer=False)).save("m.tflite")
+    output = command("project", "m.tflite", "-o", "out", status=status).output
+    if status:
+        assert "TFLite Micro has no kernel for Mine" in output
+    else:
+        assert "warning: the self-test cannot check" in output
+        compile_on_host("c++ -std=c++17", "out/model/model.cc")
+
+
 def test_a_pte_that_needs_executorch_is_refused(files):
     assert "needs ExecuTorch" in command("project", files / "cpu.pte", "-o", "x", status=2).stderr
     assert not Path("x").exists()

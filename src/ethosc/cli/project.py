@@ -57,6 +57,8 @@ def project(
     lines = _summary(made, output)
     if model.family == "u85":
         lines.append("\nThe Corstone-300 has no Ethos-U85, so port validate/board.h to your board.")
+    if made.warning:
+        lines.append(f"\nwarning: {plain(made.warning)}")
     terminal.show("\n".join(lines))
 
 

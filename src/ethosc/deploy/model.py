@@ -61,7 +61,7 @@ class FirmwareModel:
 
     @cached_property
     def identity(self) -> int:
-        """A checksum that tells models apart. The .pte and the .tflite of one compile share it."""
+        """A checksum that tells models apart. Files with the same command stream share it."""
         if call := self.only_call:
             return zlib.crc32(call.payload.commands + call.payload.weights)
         return zlib.crc32(self.program.content)

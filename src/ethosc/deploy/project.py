@@ -14,10 +14,12 @@ from ethosc.deploy import link, resolver, self_test
 from ethosc.deploy.measurement import beat_events
 from ethosc.deploy.model import FirmwareModel
 from ethosc.errors import InputError
-from ethosc.export import c_header, container_header, driver_header
+from ethosc.export import c_header, driver_header
 from ethosc.export import c_source as c
 from ethosc.export.c_header import Buffer, Header, StateBuffer
+from ethosc.formats import tflite_micro
 from ethosc.formats.program import Endpoint, PlannedTensor
+from ethosc.formats.tflite_graphs import Graphs
 from ethosc.runtime import LoadedModel
 
 DRIVER, TFLITE_MICRO = "driver", "tflite-micro"
@@ -43,6 +45,7 @@ class Project:
     """The model's data, sizes, inputs, outputs and states."""
     files: dict[Path, bytes]
     """By their paths within the project."""
+    warning: str | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ def generate(
     )
     # The application writes the input of a state= pair where that state is kept between runs.
     places = replace(places, read=places.read | {x: f"state{i}" for i, x in enumerate(states)})
+    operators, test = resolver.methods(Graphs(model.program.content)), self_test.expected(loaded)
     source = f"{name}.c" if runtime == DRIVER else f"{name}.cc"
     environment = _environment(
         name=name,
@@ -96,8 +100,8 @@ def generate(
         outputs=_tensors(model, loaded.outputs, outputs, places.written),
         states=header.states,
         labels=labels,
-        operators=resolver.methods(model.program),
-        test=self_test.expected(loaded),
+        operators=operators,
+        test=test,
         identity=model.identity,
         protocol=link,
         beat_events=beat_events(model.family),
@@ -106,7 +110,8 @@ def generate(
     templates |= {f"model/{name}.h": "model/model.h", f"model/{source}": "model/model.c"}
     texts = {path: _rendered(environment, template) for path, template in templates.items()}
     texts[f"model/{name}_data.h"] = _data_header(header, name)
-    return Project(runtime, header, {Path(path): text.encode() for path, text in texts.items()})
+    files = {Path(path): text.encode() for path, text in texts.items()}
+    return Project(runtime, header, files, test.warning)
 
 
 def _on_driver(model: FirmwareModel) -> tuple[bytes, dict[str, int], _Places]:
@@ -132,17 +137,17 @@ def _on_driver(model: FirmwareModel) -> tuple[bytes, dict[str, int], _Places]:
 
 def _on_tflite_micro(model: FirmwareModel) -> tuple[bytes, dict[str, int], _Places]:
     program = model.program
-    if program.metadata is None:
-        raise InputError(
-            "ethosc can size TFLite Micro's arena only for a file that it compiled. "
-            "Run `ethosc compile` on the original .tflite, and make the project from the result."
-        )
     read, written = (
         {end.value: f"interpreter->{side}({i})->data.data" for i, end in enumerate(ends)}
         for side, ends in (("input", program.inputs), ("output", program.outputs))
     )
-    sizes = container_header.describe(program.content, (), (), None).sizes
-    return program.content, dict(sizes), _Places(read, written)
+    graphs = Graphs(program.content)
+    sizes = {
+        "ARENA_SIZE": c.aligned(tflite_micro.arena_size(graphs)),
+        "FAST_SCRATCH_SIZE": model.metadata.fast_scratch_size,
+        "RESOURCE_VARIABLES": len(tflite_micro.resource_variables(graphs)),
+    }
+    return program.content, sizes, _Places(read, written)
 
 
 def _states(model: FirmwareModel, places: _Places) -> dict[int, StateBuffer]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ethosc.errors import InputError
-from ethosc.formats import tflite_schema
-from ethosc.formats.program import Program
+from ethosc.formats import tflite_micro, tflite_schema
+from ethosc.formats.tflite_graphs import Graphs
 
 _IRREGULAR = {
     "BATCH_MATMUL": "BatchMatMul",
@@ -26,20 +26,12 @@ _CUSTOM = {
 }
 
 
-def methods(program: Program) -> list[str]:
+def methods(graphs: Graphs) -> list[str]:
     """Such as AddSoftmax, for the operators of every subgraph."""
-    found = {_CUSTOM[tflite_schema.OPERATOR_NAME]}
-    if program.cpu_operators:
-        # This needs the `tflite` extra, as simulating those operators does.
-        from ethosc.formats import tflite_model
-
-        model = tflite_model.unpack(program.content)
-        for operator in (each for graph in model.subgraphs for each in graph.operators):
-            name = tflite_model.operator_name(model, operator)
-            if not tflite_model.is_custom(model, operator):
-                found.add(_IRREGULAR.get(name, name.title().replace("_", "")))
-            elif name in _CUSTOM:
-                found.add(_CUSTOM[name])
-            else:
-                raise InputError(f"TFLite Micro has no kernel for the custom operator {name!r}")
+    operators = [operator for graph in graphs.all for operator in graph.operators]
+    unknown = sorted({x.name for x in operators if x.is_custom} - _CUSTOM.keys())
+    if missing := [*tflite_micro.missing_kernels(graphs), *unknown]:
+        raise InputError(f"TFLite Micro has no kernel for {', '.join(missing)}")
+    names = {x.name for x in operators}
+    found = ((_CUSTOM | _IRREGULAR).get(name, name.title().replace("_", "")) for name in names)
     return [f"Add{name}" for name in sorted(found)]

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ethosc.errors import InputError
 from ethosc.formats.program import Endpoint, Program
 from ethosc.runtime import LoadedModel
 
@@ -40,6 +41,8 @@ class SelfTest:
     checksums: tuple[int, ...] = ()
     probes: tuple[Probe, ...] = ()
     runs: int = _RUNS
+    warning: str | None = None
+    """Why it has neither."""
 
 
 def is_exact(program: Program) -> bool:
@@ -66,6 +69,16 @@ def input_kind(program: Program, given: Endpoint) -> Literal["bytes", "floats", 
 
 
 def expected(loaded: LoadedModel) -> SelfTest:
+    try:
+        return _simulated(loaded)
+    except InputError as error:
+        # TFLite Micro has some kernels that LiteRT lacks. The firmware is still of use then.
+        if is_exact(loaded.program):
+            raise
+        return SelfTest(warning=f"the self-test cannot check the model's outputs: {error}")
+
+
+def _simulated(loaded: LoadedModel) -> SelfTest:
     program, noise = loaded.program, _Noise()
     checksums, probes = [], list[Probe]()
     loaded.reset()

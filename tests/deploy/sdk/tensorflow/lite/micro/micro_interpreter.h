@@ -14,7 +14,7 @@ struct Model;
 const Model *GetModel(const void *);
 struct MicroOpResolver {};
 template <unsigned> struct MicroMutableOpResolver : MicroOpResolver {
-    TfLiteStatus AddEthosU(), AddDequantize(), AddQuantize(), AddCumSum();
+    TfLiteStatus AddEthosU(), AddDequantize(), AddEnergy(), AddCumSum();
 };
 struct MicroAllocator {
     static MicroAllocator *Create(uint8_t *arena, size_t size);

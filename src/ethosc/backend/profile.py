@@ -81,6 +81,15 @@ class Profile:
             )
         return Profile(tuple(steps))
 
+    def with_sram(self, in_use: Mapping[int, int]) -> Profile:
+        """`in_use` gives the bytes of SRAM by the offsets of operations."""
+        return Profile(
+            tuple(
+                replace(step, sram=max((in_use.get(x, 0) for x in step.commands), default=0))
+                for step in self.steps
+            )
+        )
+
     def moved(self, origins: Mapping[int, int]) -> Profile:
         """For a rewritten stream, given where each of its operations comes from."""
         made = defaultdict[int, list[int]](list)

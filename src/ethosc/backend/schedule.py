@@ -32,6 +32,8 @@ class Schedule:
     cop_format: str = "COP1"
     separate_io: bool = False
     """Inputs and outputs get regions of their own, as Arm's Linux driver needs."""
+    reschedule: bool = True
+    """If not, Vela's own stream ships, apart from mended hazards. This is no option of Vela's."""
 
     @classmethod
     def parse(cls, flags: Sequence[str]) -> Schedule:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib.metadata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,7 @@ from ethosc.backend.schedule import Schedule
 from ethosc.child import Child, ChildEnded
 from ethosc.errors import Error, VelaError
 from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload, Slot
-from ethosc.stream import Rewritten, time_stream
+from ethosc.stream import Figures, Rewritten, sram_of, time_stream
 from ethosc.stream.operations import read
 from ethosc.stream.system import system_of
 from ethosc.stream.timing import time_operations
@@ -49,15 +49,23 @@ class Compiled:
     """Empty unless it was asked for."""
     unsigned_inputs: tuple[int, ...] = ()
     """The positions of the inputs that the stream reads as uint8, and the TOSA as int8."""
+    kernel_cycles: Mapping[int, float] | None = field(default=None, compare=False)
+    """For a U85, Vela's figure for each kernel, which the timing model builds on."""
+
+    @property
+    def figures(self) -> Figures:
+        return Figures(self.cycles, self.corrected_cycles, self.sram)
 
     @property
     def mean_cycles(self) -> float:
-        """What the tuner lowers, since no measurement says which estimate is nearer."""
-        return (self.cycles + self.corrected_cycles) / 2
+        return self.figures.mean_cycles
 
     def with_stream(self, change: Rewritten, target: Target) -> Compiled:
-        """The same graph after a pass over its U55 or U65 stream."""
-        timing = time_stream(change.payload, target)
+        """The same graph after a pass over its stream."""
+        given = self.kernel_cycles
+        if given is not None:
+            given = {new: given[old] for new, old in change.origins.items() if old in given}
+        timing = time_stream(change.payload, target, given)
         return replace(
             self,
             payload=change.payload,
@@ -65,11 +73,8 @@ class Compiled:
             corrected_cycles=timing.corrected_cycles,
             sram=sram_of(change.payload, target),
             profile=self.profile.moved(change.origins).timed(timing),
+            kernel_cycles=given,
         )
-
-
-def sram_of(payload: Payload, target: Target) -> int:
-    return (payload.fast_scratch_size or 0) + (0 if target.dedicated_sram else payload.scratch_size)
 
 
 class Vela:
@@ -98,7 +103,7 @@ class Vela:
     ) -> Compiled:
         """`data` is the graph's TOSA, if that is already written."""
         signed, sizes = unsigned.without_flips(graph)
-        if sizes and self.target.family != "u85":
+        if sizes and self.target.family != "u85" and (schedule or Schedule()).reschedule:
             compiled = Vela.compile(self, signed, schedule, profile=profile)
             if change := unsigned.reading_unsigned(compiled.payload, sizes):
                 compiled = compiled.with_stream(change, self.target)
@@ -129,8 +134,8 @@ class Vela:
             if profile
             else Profile(())
         )
-        cycles = timing.cycles, timing.corrected_cycles
-        return Compiled(graph, data, schedule, payload, *cycles, sram_of(payload, target), steps)
+        figures = Figures(timing.cycles, timing.corrected_cycles, sram_of(payload, target))
+        return Compiled(graph, data, schedule, payload, *figures, steps, kernel_cycles=given)
 
     def compile_tflite(self, tflite: bytes, schedule: Schedule) -> tuple[bytes, DebugTables]:
         """The file that the `vela` command would write."""

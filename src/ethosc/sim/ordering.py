@@ -2,8 +2,8 @@
 
 The NPU keeps a queue of each kind. A command returns once its work is queued, and a wait returns
 once all but the newest so many of a queue are done. Races between two operations that are not
-transfers are a matter of block dependencies, which are not modelled. Those cover only feature maps,
-so weights that one operation writes for another need a wait too.
+transfers are a matter of block dependencies, which `stream.hazards` checks. Those cover only
+feature maps, so weights that one operation writes for another need a wait too.
 """
 
 from __future__ import annotations
@@ -25,6 +25,12 @@ _Job = list[tuple[Operation, Footprint]]
 
 def require_no_race(operations: Sequence[Operation], hardware: Hardware) -> None:
     """Every footprint must be known to lie inside its region."""
+    for operation, text in races(operations, hardware):
+        raise SimulationError(f"{operation.place}: {text}")
+
+
+def races(operations: Sequence[Operation], hardware: Hardware) -> Iterator[tuple[Operation, str]]:
+    """Each operation that needs another wait before it, with the reason."""
     transfers: deque[_Job] = deque(maxlen=hardware.transfers_in_flight)
     others: deque[_Job] = deque(maxlen=OPERATIONS_IN_FLIGHT)
     job: _Job = []
@@ -34,12 +40,12 @@ def require_no_race(operations: Sequence[Operation], hardware: Hardware) -> None
         footprint = operation.work.footprint()
         if operation.is_transfer:
             _drain(transfers, hardware.transfers_in_flight - 1)
-            _require_apart(operation, footprint, [*transfers, *others, job])
+            yield from _races(operation, footprint, [*transfers, *others, job])
             transfers.append([(operation, footprint)])
         else:
-            _require_apart(operation, footprint, transfers)
+            yield from _races(operation, footprint, transfers)
             if footprint.prefetched:
-                _require_apart(operation, Footprint([*footprint.prefetched], []), others)
+                yield from _races(operation, Footprint([*footprint.prefetched], []), others)
             job.append((operation, footprint))
             if not footprint.chained:
                 others.append(job)
@@ -51,13 +57,16 @@ def _drain(queue: deque[_Job], remaining: int | None) -> None:
         queue.popleft()
 
 
-def _require_apart(operation: Operation, footprint: Footprint, running: Iterable[_Job]) -> None:
+def _races(
+    operation: Operation, footprint: Footprint, running: Iterable[_Job]
+) -> Iterator[tuple[Operation, str]]:
     for earlier, theirs in chain.from_iterable(running):
         for ours_does, theirs_does, where in _conflicts(footprint, theirs):
-            raise SimulationError(
-                f"{operation.place}: it {ours_does} {where}, which {earlier.place} {theirs_does}, "
+            text = (
+                f"it {ours_does} {where}, which {earlier.place} {theirs_does}, "
                 f"with no wait between them\n  {operation.work}\n  {earlier.work}"
             )
+            yield operation, text
 
 
 def _conflicts(ours: Footprint, theirs: Footprint) -> Iterator[tuple[str, str, ByteRange]]:
@@ -66,10 +75,14 @@ def _conflicts(ours: Footprint, theirs: Footprint) -> Iterator[tuple[str, str, B
         ("writes", ours.writes, "reads", theirs.reads),
         ("writes", ours.writes, "writes", theirs.writes),
     ):
-        for a in blocks:
-            for b in others:
-                if a.region == b.region and (where := _first_shared(a, b)) is not None:
-                    yield ours_does, theirs_does, where
+        if (where := shared_byte(blocks, others)) is not None:
+            yield ours_does, theirs_does, where
+
+
+def shared_byte(ours: Sequence[Block], theirs: Sequence[Block]) -> ByteRange | None:
+    """A byte that is in both, if there is one."""
+    found = (_first_shared(a, b) for a in ours for b in theirs if a.region == b.region)
+    return next((where for where in found if where is not None), None)
 
 
 def _first_shared(a: Block, b: Block) -> ByteRange | None:

@@ -1,6 +1,17 @@
 """Reads, times, checks and reschedules command streams. It needs a payload and a target only."""
 
+from ethosc.stream.hazards import made_safe, require_no_hazard
 from ethosc.stream.operations import Rewritten
+from ethosc.stream.search import Figures, reschedule, sram_of
 from ethosc.stream.timing import Timing, time_stream
 
-__all__ = ["Rewritten", "Timing", "time_stream"]
+__all__ = [
+    "Figures",
+    "Rewritten",
+    "Timing",
+    "made_safe",
+    "require_no_hazard",
+    "reschedule",
+    "sram_of",
+    "time_stream",
+]

@@ -64,6 +64,12 @@ class Rewritten(NamedTuple):
     origins: dict[int, int]
     """For the offset of each operation, the offset of the one that it comes from."""
 
+    def then(self, later: Rewritten | None) -> Rewritten:
+        """After a further pass, if that changed anything."""
+        if later is None:
+            return self
+        return Rewritten(later.payload, {new: self.origins[x] for new, x in later.origins.items()})
+
 
 def read(data: bytes) -> list[Operation]:
     hardware, commands = open_stream(data)

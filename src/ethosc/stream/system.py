@@ -79,6 +79,11 @@ class System:
         return SCRATCH if self.arena == SRAM else FAST_SCRATCH
 
     @property
+    def has_table_ram(self) -> bool:
+        """The two smallest U55s lend the banks for tables to any kernel that has no table."""
+        return self.hardware.macs > 64
+
+    @property
     def cycles_per_constant_byte(self) -> float:
         return self.memories[self.constants].cycles_per_beat / self.beat_bytes
 

@@ -6,11 +6,11 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ethosc import ir
 from ethosc.backend.schedule import FEATURES, Schedule
-from ethosc.backend.vela import Compiled, Vela
+from ethosc.backend.vela import Vela
 from ethosc.errors import VelaError
 from ethosc.transform.blocks import in_blocks
 from ethosc.transform.legalize import Choose, NoForm, first_form, legalize
@@ -18,7 +18,8 @@ from ethosc.transform.tiling import tilings
 from ethosc.transform.variants import Variant, variants
 from ethosc.tune.forms import FormRanking
 from ethosc.tune.goal import Goal
-from ethosc.tune.proposals import FormChoice, arena_sizes, form_changes
+from ethosc.tune.proposals import FormChoice, form_changes
+from ethosc.tune.schedules import Scheduler, Trial, safe
 
 # Each takes Vela a few milliseconds, so this bounds a model of all different layers to seconds.
 FORM_TRIALS = 1500
@@ -32,17 +33,8 @@ MANY_NODES = 2500
 TILINGS, TILING_ROUNDS = 6, 2
 # To meet a budget, a recurrent layer projects so many steps at a time. For size, it takes one.
 BLOCK_STEPS = (32, 8, 3)
-# Two sweeps of so many sizes in all place the arena to within a few percent.
-MAX_ARENA_TRIALS = 12
 # A variant of the graph that takes twice the SRAM must save a sixth of the cycles.
-SRAM_WEIGHT = 0.25
-
-
-@dataclass(frozen=True)
-class Trial:
-    compiled: Compiled
-    kept: tuple[int, ...]
-    """Which inputs of the tuned graph the compiled one takes."""
+VARIANT_SRAM_WEIGHT = 0.25
 
 
 class Tuner:
@@ -56,6 +48,7 @@ class Tuner:
         """An arena size or a strategy that `schedule` states is kept as it is."""
         self.vela, self.goal, self.schedule, self.on_trial = vela, goal, schedule, on_trial
         self.ranking = FormRanking(vela, FORM_TRIALS if goal.tunes else 0)
+        self._scheduler = Scheduler(vela, goal, schedule, on_trial)
 
     def untuned(self, graph: ir.Graph, *, profile: bool = False) -> Trial:
         """The starting point: the first form of every node, and Vela's own schedule."""
@@ -63,30 +56,31 @@ class Tuner:
 
     def ranked(self, graph: ir.Graph) -> Trial:
         """A good guess at the tuned result: the forms that are best alone."""
-        return self._compile(graph, self.ranking.choose, self.schedule)
+        return self._compile(graph, self.ranking.choose, self.schedule, profile=False)
 
     def tune(self, graph: ir.Graph) -> Trial:
-        """Raises `NoForm` or `VelaError` if no trial compiles."""
+        """The result is free of hazards. Raises `NoForm` or `VelaError` if no trial compiles."""
         if not self.goal.tunes:
-            return self.untuned(graph, profile=True)
+            return safe(self.untuned(graph, profile=True), self.vela.target)
+        scheduler = self._scheduler = Scheduler(self.vela, self.goal, self.schedule, self.on_trial)
         weights = sum(n.op.weights.size for n in graph.nodes if isinstance(n.op, ir.Conv))
         count = WORK // (weights + WORK_PER_NODE * len(graph.nodes))
         count = min(max(count, MIN_TRIALS), MAX_TRIALS)
         is_huge = len(graph.nodes) > MANY_NODES or weights > MIN_TRIALS * WORK
         if is_huge and not self.goal.smallest:
             with contextlib.suppress(NoForm, VelaError):
-                only = self._compile(graph, self.ranking.choose, self.schedule, profile=True)
-                if self.goal.fits(only.compiled.sram):
-                    return only
+                scheduler.add(self._compile(graph, self.ranking.choose, self.schedule))
+            if scheduler.has_fit():
+                return scheduler.finish()
         if self.schedule.optimise is None and self.schedule.arena is None:
-            trials = self._search_freely(graph, count)
+            self._search_freely(graph, count)
         else:
-            graph = self._search_variants(graph, Goal(self.goal.smallest), self.schedule)
-            trials = self._search_forms(graph, Goal(self.goal.smallest), self.schedule, count)
-            trials += self._search_tilings(graph, self.schedule) if self.goal.smallest else []
-        best = self._best(trials, self.goal)
-        profiled = self.vela.compile(best.compiled.graph, best.compiled.schedule, profile=True)
-        return replace(best, compiled=profiled)
+            goal, schedule = Goal(self.goal.smallest), scheduler.for_trials()
+            graph = self._search_variants(graph, goal, schedule)
+            trials = self._search_forms(graph, goal, schedule, count)
+            trials += self._search_tilings(graph, schedule) if self.goal.smallest else []
+            scheduler.add(self._best(trials, self.goal))
+        return scheduler.finish()
 
     def alternatives(self, graph: ir.Graph, tuned: Trial) -> Iterator[Trial]:
         """Other ways to compile a graph whose best one is wrong, the least costly first."""
@@ -102,61 +96,66 @@ class Tuner:
         seen = {tuned.compiled.payload}
         for attempt in attempts:
             with contextlib.suppress(NoForm, VelaError):
-                trial = self._compile(graph, *attempt, profile=True)
+                trial = safe(self._compile(graph, *attempt), self.vela.target)
                 if trial.compiled.payload not in seen and self.goal.fits(trial.compiled.sram):
                     seen.add(trial.compiled.payload)
                     yield trial
 
-    @staticmethod
-    def _best(trials: list[Trial], goal: Goal) -> Trial:
-        return goal.best(trials, lambda trial: (trial.compiled.mean_cycles, trial.compiled.sram))
+    def _best(self, trials: list[Trial], goal: Goal) -> Trial:
+        return min(trials, key=lambda trial: self._scheduler.rank(trial, goal))
 
     def _compile(
-        self, graph: ir.Graph, choose: Choose, schedule: Schedule, profile: bool = False
+        self, graph: ir.Graph, choose: Choose, schedule: Schedule, profile: bool = True
     ) -> Trial:
         trimmed = legalize(graph, self.vela.target.limits, choose)
         self.on_trial()
         return Trial(self.vela.compile(trimmed.graph, schedule, profile=profile), trimmed.kept)
 
-    def _search_freely(self, graph: ir.Graph, count: int) -> list[Trial]:
+    def _search_freely(self, graph: ir.Graph, count: int) -> None:
         """For speed first, and then for size as far as the goal needs that."""
+        scheduler = self._scheduler
 
         def needs_less_sram() -> bool:
-            return self.goal.smallest or not any(self.goal.fits(t.compiled.sram) for t in trials)
+            return self.goal.smallest or not scheduler.has_fit()
 
         fastest, smallest = Goal(), Goal(smallest=True)
-        small = replace(self.schedule, optimise="Size")
+        usual = scheduler.for_trials()
+        small = replace(usual, optimise="Size")
         # Where weights take most of Vela's time, they take most of the cycles too.
         is_light = count > MIN_TRIALS
-        fast = self._search_variants(graph, fastest, self.schedule) if is_light else graph
-        trials = self._search_forms(fast, fastest, self.schedule, count)
-        trials += self._search_schedules(self._best(trials, fastest), count)
+        fast = self._search_variants(graph, fastest, usual) if is_light else graph
+        trials = self._search_forms(fast, fastest, usual, count)
+        scheduler.sweep(self._best(trials, fastest), count)
+        scheduler.add(self._best(trials, self.goal))
+        if is_light and not scheduler.beats_rival():
+            # The forms that were chosen for speed may need more SRAM than the plain ones.
+            with contextlib.suppress(NoForm, VelaError):
+                scheduler.sweep(self._compile(graph, first_form, usual), count // 2)
         for steps in () if self.goal.smallest else BLOCK_STEPS:
             if needs_less_sram() and (blocked := in_blocks(graph, steps)) is not graph:
                 with contextlib.suppress(NoForm, VelaError):
-                    trials.append(self._compile(blocked, self.ranking.choose, self.schedule))
+                    scheduler.add(self._compile(blocked, self.ranking.choose, usual))
         if needs_less_sram():
             graph = self._search_variants(graph, smallest, small)
             lean = self._search_forms(graph, smallest, small, count)
-            trials += lean + self._search_schedules(self._best(lean, smallest), count // 2)
-        if needs_less_sram():
-            trials += self._search_tilings(graph, small)
-        return trials
+            scheduler.sweep(self._best(lean, smallest), count // 2)
+            scheduler.add(self._best(lean, self.goal))
+        if needs_less_sram() and (tiled := self._search_tilings(graph, small)):
+            scheduler.add(self._best(tiled, self.goal))
 
     def _search_variants(self, graph: ir.Graph, goal: Goal, schedule: Schedule) -> ir.Graph:
         """Keeps each rewrite of the whole graph that gains, with the forms that are best alone."""
 
         @functools.cache
-        def cost(each: ir.Graph) -> tuple[float, int]:
-            compiled = self._compile(each, self.ranking.choose, schedule).compiled
-            weight = 1 if goal.smallest else compiled.sram**SRAM_WEIGHT
-            return compiled.mean_cycles * weight, compiled.sram
+        def rank(each: ir.Graph) -> tuple[float, ...]:
+            trial = self._compile(each, self.ranking.choose, schedule)
+            return goal.rank(self._scheduler.estimate(trial), VARIANT_SRAM_WEIGHT)
 
         by_steps: list[Variant] = [functools.partial(in_blocks, steps=1)] * goal.smallest
         for variant in (*by_steps, *variants(self.vela.target.limits)):
             if (changed := variant(graph)) != graph:
                 with contextlib.suppress(NoForm, VelaError):
-                    graph = goal.best([graph, changed], cost)
+                    graph = min(graph, changed, key=rank)
         return graph
 
     def _search_forms(
@@ -195,33 +194,6 @@ class Tuner:
             with contextlib.suppress(NoForm, VelaError):
                 trials.append(self._compile(graph, self.ranking.choose, schedule))
         return trials
-
-    def _search_schedules(self, start: Trial, count: int) -> list[Trial]:
-        """Cycles do not fall steadily as the arena grows, so sizes are swept, and then refined."""
-        trials, compiled = [start], start.compiled
-
-        def attempt(optimise: str | None = None, arena: int | None = None) -> None:
-            with contextlib.suppress(VelaError):
-                self.on_trial()
-                schedule = replace(self.schedule, optimise=optimise, arena=arena)
-                again = self.vela.compile(compiled.graph, schedule, data=compiled.tosa)
-                trials.append(Trial(again, start.kept))
-
-        attempt(optimise=None if compiled.schedule.optimise else "Size")
-        low, high = (extreme(t.compiled.sram for t in trials) for extreme in (min, max))
-        if (budget := self.goal.sram_budget) is not None and budget < high:
-            attempt(arena=budget)
-            high = budget
-        count = min(count, MAX_ARENA_TRIALS)
-        for sweep, points in enumerate((count - count // 3, count // 3)):
-            if not (sizes := arena_sizes(low, high, points)):
-                break
-            # The second sweep starts at a size that the first has tried.
-            for size in sizes[sweep:]:
-                attempt(arena=size)
-            high = self._best(trials, self.goal).compiled.sram
-            low = max((size for size in sizes if size < high), default=high)
-        return trials[1:]
 
 
 def _form_at(place: int, node: ir.Node, names: list[str]) -> str:

@@ -1,0 +1,210 @@
+"""The search over the schedules of graphs whose forms are chosen, and the choice of what ships."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ethosc.backend.schedule import Schedule
+from ethosc.backend.vela import Compiled, Vela
+from ethosc.errors import SimulationError, VelaError
+from ethosc.formats.payload import Payload
+from ethosc.stream import Figures, made_safe
+from ethosc.stream.hazards import HazardError
+from ethosc.stream.search import Draft, Rescheduler
+from ethosc.target import Target
+from ethosc.tune.goal import SRAM_WEIGHT, TIE_WEIGHT, Goal
+from ethosc.tune.proposals import arena_sizes
+
+# Two sweeps of so many sizes in all place the arena to within a few percent. Fewer are enough
+# where the stream is rescheduled, since the arena then only sets how much Vela cascades.
+MAX_ARENA_TRIALS, MAX_CASCADE_TRIALS = 12, 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    compiled: Compiled
+    kept: tuple[int, ...]
+    """Which inputs of the tuned graph the compiled one takes."""
+
+
+class _Candidate(NamedTuple):
+    figures: Figures
+    trial: Trial
+    draft: Draft | None = None
+    """None for Vela's own stream."""
+
+
+def safe(trial: Trial, target: Target) -> Trial:
+    """With its hazards mended. Raises `VelaError` if one cannot be."""
+    try:
+        change = made_safe(trial.compiled.payload)
+    except HazardError as error:
+        raise VelaError(str(error)) from None
+    except SimulationError:
+        # The simulator cannot decode the stream, which the check of its values reports.
+        return trial
+    return replace(trial, compiled=trial.compiled.with_stream(change, target)) if change else trial
+
+
+class Scheduler:
+    """Collects the candidates for one graph: Vela's own streams, and drafts of rescheduled ones."""
+
+    def __init__(
+        self, vela: Vela, goal: Goal, schedule: Schedule, on_trial: Callable[[], None]
+    ) -> None:
+        self._vela, self._goal, self._schedule, self._on_trial = vela, goal, schedule, on_trial
+        self._reschedules = (
+            schedule.reschedule
+            and vela.target.family != "u85"
+            and "buffering" not in schedule.disabled
+        )
+        self._sram_weight = SRAM_WEIGHT if self._reschedules else TIE_WEIGHT
+        self._reschedulers: dict[Payload, Rescheduler | None] = {}
+        self._estimates: dict[Payload, Figures] = {}
+        self._candidates: list[_Candidate] = []
+
+    def for_trials(self) -> Schedule:
+        """Rescheduling does best with whole layers, which Vela leaves if it buffers no weights."""
+        unbuffered = replace(self._schedule, disabled=(*self._schedule.disabled, "buffering"))
+        return unbuffered if self._reschedules else self._schedule
+
+    def estimate(self, trial: Trial) -> Figures:
+        """About what its figures would be in the end."""
+        payload = trial.compiled.payload
+        if payload not in self._estimates:
+            rescheduler = self._rescheduler(payload)
+            self._estimates[payload] = (
+                rescheduler.estimate() if rescheduler else trial.compiled.figures
+            )
+        return self._estimates[payload]
+
+    def rank(self, trial: Trial, goal: Goal) -> tuple[float, ...]:
+        return goal.rank(self.estimate(trial), self._sram_weight)
+
+    def has_fit(self) -> bool:
+        return any(self._goal.fits(each.figures.sram) for each in self._candidates)
+
+    def beats_rival(self) -> bool:
+        rival = self._goal.rival
+        return (
+            rival is None or self._goal.rank(self._best().figures)[0] <= self._goal.rank(rival)[0]
+        )
+
+    def add(self, trial: Trial, *, reschedule: bool = True) -> None:
+        payload = trial.compiled.payload
+        known = [each for each in self._candidates if each.trial.compiled.payload == payload]
+        if not known:
+            self._candidates.append(_Candidate(trial.compiled.figures, trial))
+        is_drafted = any(each.draft for each in known)
+        if reschedule and not is_drafted and (rescheduler := self._rescheduler(payload)):
+            draft = rescheduler.search(self._rank, self._best().figures)
+            self._candidates.append(_Candidate(draft.figures, trial, draft))
+
+    def sweep(self, start: Trial, count: int) -> None:
+        """Cycles do not fall steadily as the arena grows, so sizes are swept, and then refined."""
+        sizes_seen = [start.compiled.sram]
+
+        def attempt(optimise: str | None = None, arena: int | None = None) -> None:
+            with contextlib.suppress(VelaError):
+                trial = self._again(
+                    start, replace(self.for_trials(), optimise=optimise, arena=arena)
+                )
+                sizes_seen.append(trial.compiled.sram)
+                self.add(trial)
+
+        if self._reschedules:
+            with contextlib.suppress(VelaError):
+                self._add_velas_own(start)
+        self.add(start)
+        attempt(optimise=None if start.compiled.schedule.optimise else "Size")
+        low, high = min(sizes_seen), max(sizes_seen)
+        if (budget := self._goal.sram_budget) is not None and budget < high:
+            attempt(arena=budget)
+            high = budget
+        count = min(count, MAX_CASCADE_TRIALS if self._reschedules else MAX_ARENA_TRIALS)
+        for sweep, points in enumerate((count - count // 3, count // 3)):
+            if not (sizes := arena_sizes(low, high, points + self._reschedules)):
+                break
+            # The second sweep starts at a size that the first has tried.
+            for size in sizes[sweep or self._reschedules :]:
+                attempt(arena=size)
+            high = self._best().trial.compiled.sram
+            low = max((size for size in sizes if size < high), default=high)
+
+    def finish(self) -> Trial:
+        """The best candidate, free of hazards. A rescheduled one must be clearly the better."""
+        if self._reschedules:
+            with contextlib.suppress(VelaError):
+                self._add_velas_own(self._best().trial)
+        ranked = sorted(self._candidates, key=lambda each: self._rank(each.figures))
+        velas = self._first_safe([each.trial for each in ranked if each.draft is None])
+        best = velas
+        # A draft's figures may shift a little when its weights are encoded, so the next may win.
+        for figures, trial, draft in (each for each in ranked if each.draft):
+            if self._rank(figures) >= self._rank(best.compiled.figures):
+                break
+            if figures.justifies_leaving(velas.compiled.figures) and (
+                new := self._rescheduled(trial, draft)
+            ):
+                exact = new.compiled.figures
+                is_better = self._rank(exact) < self._rank(best.compiled.figures)
+                best = (
+                    new if is_better and exact.justifies_leaving(velas.compiled.figures) else best
+                )
+                if best is new and self._rank(exact)[0] <= self._rank(figures)[0]:
+                    break
+        return best
+
+    def _rank(self, figures: Figures) -> tuple[float, ...]:
+        """No choice may be slower than Vela's first, nor outgrow the board's SRAM, without need."""
+        first, *rest = self._goal.rank(figures, self._sram_weight)
+        if self._goal.smallest or self._goal.sram_budget is not None:
+            return first, *rest
+        velas, limit = self._candidates[0].figures, self._vela.target.sram_size
+        excess = max(figures.sram - limit, 0) if limit else 0
+        slowness = max(
+            figures.cycles / max(velas.cycles, 1),
+            figures.corrected_cycles / max(velas.corrected_cycles, 1),
+            1,
+        )
+        return first, excess, 1 if self._goal.rival else slowness, *rest
+
+    def _best(self) -> _Candidate:
+        return min(self._candidates, key=lambda each: self._rank(each.figures))
+
+    def _add_velas_own(self, trial: Trial) -> None:
+        """The same graph and arena, with the weights that Vela buffers."""
+        schedule = trial.compiled.schedule
+        schedule = replace(self._schedule, optimise=schedule.optimise, arena=schedule.arena)
+        key = trial.compiled.tosa, schedule.for_graph(trial.compiled.graph)
+        if all((x.trial.compiled.tosa, x.trial.compiled.schedule) != key for x in self._candidates):
+            # With a dedicated SRAM, Vela's choice of the tensors in it depends on its buffers.
+            self.add(self._again(trial, schedule), reschedule=self._vela.target.dedicated_sram)
+
+    def _again(self, trial: Trial, schedule: Schedule) -> Trial:
+        self._on_trial()
+        compiled = trial.compiled
+        again = self._vela.compile(compiled.graph, schedule, profile=True, data=compiled.tosa)
+        return Trial(again, trial.kept)
+
+    def _rescheduler(self, payload: Payload) -> Rescheduler | None:
+        if self._reschedules and payload not in self._reschedulers:
+            target, alignment = self._vela.target, self._schedule.alignment
+            self._reschedulers[payload] = Rescheduler.of(payload, target, alignment)
+        return self._reschedulers.get(payload)
+
+    def _first_safe(self, trials: list[Trial]) -> Trial:
+        for trial in trials[:-1]:
+            with contextlib.suppress(VelaError):
+                return safe(trial, self._vela.target)
+        return safe(trials[-1], self._vela.target)
+
+    def _rescheduled(self, trial: Trial, draft: Draft | None) -> Trial | None:
+        rescheduler, compiled = self._rescheduler(trial.compiled.payload), trial.compiled
+        if not (rescheduler and draft and (result := rescheduler.finish(draft))):
+            return None
+        compiled = replace(compiled, profile=compiled.profile.with_sram(result.sram_in_use))
+        return replace(trial, compiled=compiled.with_stream(result.change, self._vela.target))

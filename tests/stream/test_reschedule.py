@@ -61,7 +61,7 @@ def test_weights_arrive_while_much_earlier_layers_run():
     payload, ours, velas = rescheduled(heavy_tail(), fastest)
     assert ours.cycles < velas.cycles - 20_000
     waiting = sum(x.waiting_cycles for x in time_stream(payload, vela_for(U55).target).shares)
-    assert waiting < 0.05 * ours.cycles
+    assert waiting < 0.15 * len(payload.weights)
 
 
 def test_a_layer_whose_weights_do_not_fit_is_cut_into_slices():

@@ -26,24 +26,29 @@ class Goal:
     sram_budget: int | None = None
     tunes: bool = True
     """If not, the first form and Vela's own schedule will do. That is for long runs of tests."""
-    rival: Figures | None = None
-    """Without a budget, a result that is no slower and no larger than this beats any other."""
+    sram_limit: int | None = None
+    """It must be kept to as a budget must, but what is left of it is not spent for small gains."""
+    cycle_limits: tuple[int, int] | None = None
+    """Without a budget, a result within these two estimates beats any smaller one that is not."""
+
+    @property
+    def most_sram(self) -> int | None:
+        return min(filter(None, (self.sram_budget, self.sram_limit)), default=None)
+
+    def fits(self, sram: int) -> bool:
+        return self.most_sram is None or sram <= self.most_sram
 
     def rank(self, figures: Figures, sram_weight: float = TIE_WEIGHT) -> tuple[float, ...]:
         """The least is the best. If nothing fits, that is the nearest to fitting."""
         cycles, sram = max(figures.mean_cycles, 1), max(figures.sram, 1)
-        excess = 0 if self.sram_budget is None else max(sram - self.sram_budget, 0)
+        excess = max(sram - (self.most_sram or sram), 0)
         if self.smallest:
             return excess, sram * cycles**TIE_WEIGHT
         if self.sram_budget is not None:
             return excess, cycles * sram**TIE_WEIGHT
-        pairs = zip(figures, self.rival or figures, strict=True)
-        return max(
-            1, *(ours / max(theirs, 1) for ours, theirs in pairs)
-        ), cycles * sram**sram_weight
-
-    def fits(self, sram: int) -> bool:
-        return self.sram_budget is None or sram <= self.sram_budget
+        pairs = zip(figures[:2], self.cycle_limits or figures[:2], strict=True)
+        slowness = max(1, *(ours / max(limit, 1) for ours, limit in pairs))
+        return excess, slowness, cycles * sram**sram_weight
 
     def best(self, candidates: Sequence[T], cost: Callable[[T], tuple[float, int]]) -> T:
         """`cost` gives cycles and SRAM. If nothing fits, the best is the nearest to fitting."""

@@ -87,11 +87,9 @@ class Scheduler:
     def has_fit(self) -> bool:
         return any(self._goal.fits(each.figures.sram) for each in self._candidates)
 
-    def beats_rival(self) -> bool:
-        rival = self._goal.rival
-        return (
-            rival is None or self._goal.rank(self._best().figures)[0] <= self._goal.rank(rival)[0]
-        )
+    def is_fast_enough(self) -> bool:
+        best, limits = self._best().figures, self._goal.cycle_limits
+        return limits is None or (best.cycles <= limits[0] and best.corrected_cycles <= limits[1])
 
     def add(self, trial: Trial, *, reschedule: bool = True) -> None:
         payload = trial.compiled.payload
@@ -121,7 +119,7 @@ class Scheduler:
         self.add(start)
         attempt(optimise=None if start.compiled.schedule.optimise else "Size")
         low, high = min(sizes_seen), max(sizes_seen)
-        if (budget := self._goal.sram_budget) is not None and budget < high:
+        if (budget := self._goal.most_sram) is not None and budget < high:
             attempt(arena=budget)
             high = budget
         count = min(count, MAX_CASCADE_TRIALS if self._reschedules else MAX_ARENA_TRIALS)
@@ -154,23 +152,16 @@ class Scheduler:
                 best = (
                     new if is_better and exact.justifies_leaving(velas.compiled.figures) else best
                 )
-                if best is new and self._rank(exact)[0] <= self._rank(figures)[0]:
+                if best is new and self._rank(exact)[:-1] <= self._rank(figures)[:-1]:
                     break
         return best
 
     def _rank(self, figures: Figures) -> tuple[float, ...]:
-        """No choice may be slower than Vela's first, nor outgrow the board's SRAM, without need."""
-        first, *rest = self._goal.rank(figures, self._sram_weight)
-        if self._goal.smallest or self._goal.sram_budget is not None:
-            return first, *rest
-        velas, limit = self._candidates[0].figures, self._vela.target.sram_size
-        excess = max(figures.sram - limit, 0) if limit else 0
-        slowness = max(
-            figures.cycles / max(velas.cycles, 1),
-            figures.corrected_cycles / max(velas.corrected_cycles, 1),
-            1,
-        )
-        return first, excess, 1 if self._goal.rival else slowness, *rest
+        """Unless the goal has other limits, SRAM is not saved at a cost beyond Vela's own cycles."""
+        goal, first = self._goal, self._candidates[0].figures
+        if goal.cycle_limits is None:
+            goal = replace(goal, cycle_limits=(first.cycles, first.corrected_cycles))
+        return goal.rank(figures, self._sram_weight)
 
     def _best(self) -> _Candidate:
         return min(self._candidates, key=lambda each: self._rank(each.figures))

@@ -127,8 +127,8 @@ class Tuner:
         trials = self._search_forms(fast, fastest, usual, count)
         scheduler.sweep(self._best(trials, fastest), count)
         scheduler.add(self._best(trials, self.goal))
-        if is_light and not scheduler.beats_rival():
-            # The forms that were chosen for speed may need more SRAM than the plain ones.
+        if is_light and not scheduler.is_fast_enough():
+            # The forms that were chosen for speed may not fit where the plain ones do.
             with contextlib.suppress(NoForm, VelaError):
                 scheduler.sweep(self._compile(graph, first_form, usual), count // 2)
         for steps in () if self.goal.smallest else BLOCK_STEPS:

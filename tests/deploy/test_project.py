@@ -11,6 +11,7 @@ import pytest
 import torch
 from deploy import qemu
 from deploy.test_firmware import ethosc as command
+from flatbuffers import flexbuffers
 from PIL import Image
 from tflite_nets import Net
 from torch import nn
@@ -72,6 +73,32 @@ def test_a_custom_operator_needs_a_kernel_and_may_lack_a_self_test(operator, sta
     else:
         assert "warning: the self-test cannot check" in output
         compile_on_host("c++ -std=c++17", "out/model/model.cc")
+
+
+def test_a_detectors_outputs_have_the_sizes_that_its_kernel_gives_them():
+    net = Net()
+    x = net.input(1, 6, 8)
+    heads = [
+        net.dense(x, 8, size, options={"keepNumDims": True}, shape=(1, 6, size)) for size in (4, 3)
+    ]
+    heads = [
+        net.op("DEQUANTIZE", y, dtype="float32", shape=net.graph.tensors[y].shape) for y in heads
+    ]
+    anchors = net.constant(np.full((6, 4), 0.5), "float32")
+    found = net.op("TFLite_Detection_PostProcess", *heads, anchors, count=4, dtype="float32")
+    options = {"max_detections": 10, "max_classes_per_detection": 1, "num_classes": 2}
+    options |= {"nms_score_threshold": 0.1, "nms_iou_threshold": 0.5}
+    options |= {f"{axis}_scale": 10.0 for axis in "xywh"}
+    net.graph.operators[-1].customOptions = list(flexbuffers.Dumps(options))
+    with warnings.catch_warnings(action="ignore"):
+        ethosc.compile(net.finish(*found, infer=False)).save("m.tflite")
+    command("project", "m.tflite", "-o", "out")
+    sizes = re.findall(r"OUTPUT\d_BYTES (\d+)", Path("out/model/model.h").read_text())
+    assert sizes == ["160", "40", "40", "4"]
+    # Six boxes cannot fill ten rows, and the kernel leaves the others unwritten.
+    scores = re.findall(r"\{\d, 2, (\d+),", Path("out/model/model.cc").read_text())
+    assert scores
+    assert max(map(int, scores)) < 6
 
 
 def test_a_pte_that_needs_executorch_is_refused(files):

@@ -16,7 +16,7 @@ from ethosc.deploy import link, measurement
 from ethosc.deploy.link import BoardError, Command, Link, Reply, Status
 from ethosc.deploy.measurement import COUNTERS, Counter, Difference, Measurement
 from ethosc.deploy.model import FirmwareModel
-from ethosc.deploy.self_test import tolerance
+from ethosc.deploy.self_test import defined_part, tolerance
 from ethosc.formats.program import Endpoint
 from ethosc.runtime import LoadedModel
 
@@ -134,13 +134,13 @@ class BoardModel(LoadedModel):
             self._write(number, given.tobytes())
         counts = _Job.of(self._perform(Command.RUN)).counts
         super()._invoke()
-        for number, end in enumerate(self.outputs):
-            stored = self._interpreter.stored(end.value)
-            data = self._read(number, stored.nbytes)
-            got = np.frombuffer(data, stored.dtype).reshape(stored.shape)
-            if data != stored.tobytes():
-                self._note_difference(number, end, stored, got)
-            stored[...] = got
+        outputs = {end.value: self._interpreter.stored(end.value) for end in self.outputs}
+        wanted = [defined_part(self.program, outputs, end.value).copy() for end in self.outputs]
+        for number, (end, values) in enumerate(zip(self.outputs, wanted, strict=True)):
+            got = np.frombuffer(self._read(number, values.nbytes), values.dtype)
+            if got.tobytes() != values.tobytes():
+                self._note_difference(number, end, values, got)
+            outputs[end.value].flat[: got.size] = got
         self._counts.append(counts)
 
     def _note_difference(

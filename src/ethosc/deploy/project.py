@@ -72,15 +72,15 @@ def generate(
     runtime = runtime or (DRIVER if model.only_call else TFLITE_MICRO)
     data, sizes, places = _on_driver(model) if runtime == DRIVER else _on_tflite_micro(model)
     states = _states(model, places)
+    operators, test = resolver.methods(Graphs(model.program.content)), self_test.expected(loaded)
     inputs = [Buffer(x.port, x.tensor.dtype, model.program.takes_pixels(x)) for x in loaded.inputs]
-    outputs = [Buffer(x.port, x.tensor.dtype) for x in loaded.outputs]
+    outputs = [_output(x, test.shapes.get(x.value)) for x in loaded.outputs]
     sizes |= {"LABEL_COUNT": len(labels)} if labels else {}
     header = Header(
         _TITLES[runtime], data, model.metadata, sizes, inputs, outputs, list(states.values())
     )
     # The application writes the input of a state= pair where that state is kept between runs.
     places = replace(places, read=places.read | {x: f"state{i}" for i, x in enumerate(states)})
-    operators, test = resolver.methods(Graphs(model.program.content)), self_test.expected(loaded)
     source = f"{name}.c" if runtime == DRIVER else f"{name}.cc"
     environment = _environment(
         name=name,
@@ -169,6 +169,11 @@ def _states(model: FirmwareModel, places: _Places) -> dict[int, StateBuffer]:
     }
 
 
+def _output(end: Endpoint, shape: tuple[int, ...] | None) -> Buffer:
+    port = replace(end.port, shape=shape, dim_order=tuple(range(len(shape)))) if shape else end.port
+    return Buffer(port, end.tensor.dtype)
+
+
 def _tensors(
     model: FirmwareModel,
     ends: Sequence[Endpoint],
@@ -182,7 +187,7 @@ def _tensors(
         dtype = "uint8" if buffer.dtype.kind == "b" else buffer.dtype.name
         tensors.append(
             {
-                "elements": math.prod(end.tensor.shape),
+                "elements": math.prod(buffer.port.shape),
                 "bytes": buffer.nbytes,
                 "type": f"ETHOSC_{dtype.upper()}",
                 "scale": c.real(scale or 1.0),

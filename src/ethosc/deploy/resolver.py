@@ -6,6 +6,7 @@ from ethosc.errors import InputError
 from ethosc.formats import tflite_micro, tflite_schema
 from ethosc.formats.tflite_graphs import Graphs
 
+DETECTION = "TFLite_Detection_PostProcess"
 _IRREGULAR = {
     "BATCH_MATMUL": "BatchMatMul",
     "CUMSUM": "CumSum",
@@ -21,7 +22,7 @@ _SIGNAL_OPERATORS = (
 _CUSTOM = {
     tflite_schema.OPERATOR_NAME: "EthosU",
     "CIRCULAR_BUFFER": "CircularBuffer",
-    "TFLite_Detection_PostProcess": "DetectionPostprocess",
+    DETECTION: "DetectionPostprocess",
     **{f"Signal{name}": name for name in _SIGNAL_OPERATORS},
 }
 

@@ -7,13 +7,15 @@ ones, and runs them in the simulator.
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ethosc.deploy.resolver import DETECTION
 from ethosc.errors import InputError
-from ethosc.formats.program import Endpoint, Program
+from ethosc.formats.program import CpuCall, Endpoint, Program
 from ethosc.runtime import LoadedModel
 
 _RUNS = 2
@@ -40,6 +42,8 @@ class SelfTest:
 
     checksums: tuple[int, ...] = ()
     probes: tuple[Probe, ...] = ()
+    shapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """Of the outputs that the file gives no shape, by their tensors' indices. A kernel decides."""
     runs: int = _RUNS
     warning: str | None = None
     """Why it has neither."""
@@ -58,6 +62,18 @@ def tolerance(program: Program, output: Endpoint, wanted: np.ndarray) -> float:
     if wanted.dtype.kind == "f":
         return _FLOAT_TOLERANCE * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
     return 0 if output.port.scale is None else 1
+
+
+def defined_part(program: Program, outputs: Mapping[int, np.ndarray], index: int) -> np.ndarray:
+    """An output's elements, flat. `outputs` holds each by its tensor's index. A detector's
+    post-processing leaves the rows after its last detection unwritten, so those are cut off."""
+    output = outputs[index]
+    for step in program.steps:
+        if isinstance(step, CpuCall) and step.operator == DETECTION:
+            *lists, count = step.arguments[-4:]
+            if index in lists and count in outputs:
+                output = output[:, : int(outputs[count].item())]
+    return output.ravel()
 
 
 def input_kind(program: Program, given: Endpoint) -> Literal["bytes", "floats", "zeros"]:
@@ -84,18 +100,20 @@ def _simulated(loaded: LoadedModel) -> SelfTest:
     loaded.reset()
     for run in range(_RUNS):
         _, made = loaded.record([noise.input(program, given) for given in loaded.inputs])
-        outputs = [made[program.outputs.index(end)] for end in loaded.outputs]
-        checksums.append(zlib.crc32(b"".join(output.tobytes() for output in outputs)))
-        for number, (end, stored) in enumerate(zip(loaded.outputs, outputs, strict=True)):
+        outputs = {end.value: x for end, x in zip(program.outputs, made, strict=True)}
+        checksums.append(zlib.crc32(b"".join(outputs[x.value].tobytes() for x in loaded.outputs)))
+        for number, end in enumerate(loaded.outputs):
+            stored = defined_part(program, outputs, end.value)
             is_quantized = stored.dtype.kind in "iu" and end.port.scale is not None
-            scale, zero_point = (
-                (end.port.scale or 1, end.port.zero_point) if is_quantized else (1, 0)
-            )
+            scale, zero = (end.port.scale or 1, end.port.zero_point) if is_quantized else (1, 0)
             # Half a level more allows for the rounding of real values.
             allowed = (tolerance(program, end, stored) + is_quantized / 2) * scale
-            real = (stored.ravel().astype(np.float64) - zero_point) * scale
+            real = (stored.astype(np.float64) - zero) * scale
             probes += [Probe(run, number, i, real[i], allowed) for i in _probed(real)]
-    return SelfTest(tuple(checksums)) if is_exact(program) else SelfTest(probes=tuple(probes))
+    if is_exact(program):
+        return SelfTest(tuple(checksums))
+    shapes = {x.value: outputs[x.value].shape for x in loaded.outputs if not x.tensor.shape}
+    return SelfTest(probes=tuple(probes), shapes=shapes)
 
 
 def _probed(values: np.ndarray) -> list[int]:

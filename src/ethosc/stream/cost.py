@@ -21,7 +21,7 @@ from ethosc.stream.geometry import (
     geometry_of,
     pieces,
 )
-from ethosc.stream.operations import Operation, Registers
+from ethosc.stream.operations import INTERNAL, Operation, Registers
 from ethosc.stream.system import EXTERNAL, SRAM, System
 
 START_CYCLES = 100
@@ -30,7 +30,7 @@ START_CYCLES = 100
 _BURST_BYTES = 64
 # A MAC step takes this many cycles for each micro-block, and for each channel's weights.
 _STEP_CYCLES = 4
-_INTERNAL, _INDEXED = 0x100, 0x800
+_INDEXED = 0x800
 _NO_OUTPUT_IN_MEMORY = 0x8000
 # By the U85's transpose field: which of the rows, columns and channels each axis in memory is.
 _U85_ORDERS = {1: (1, 0, 2), 2: (0, 2, 1), 3: (1, 2, 0), 6: (2, 0, 1), 7: (2, 1, 0)}
@@ -314,7 +314,7 @@ def _transfer_demand(registers: Registers, system: System) -> Demand:
             rows *= registers[f"DMA0_SIZE{axis}"]
     beats = rows * ceil_div(registers["DMA0_LEN"], system.beat_bytes)
     origin = system.memory_of(source & 7)
-    written = 0 if target & _INTERNAL else beats
+    written = 0 if target & INTERNAL else beats
     return Demand(
         0,
         system.memories[origin].read_latency,

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ethosc.formats.payload import CONSTANTS, Payload, Slot
-from ethosc.stream.footprint import INTERNAL, WEIGHT_STREAMS, Access, accesses_of
+from ethosc.stream.copies import fastest_copy
+from ethosc.stream.footprint import WEIGHT_STREAMS, Access, accesses_of
 from ethosc.stream.geometry import Geometry, Kind, geometry_of
-from ethosc.stream.operations import Operation, Registers, read
+from ethosc.stream.operations import INTERNAL, Operation, Registers, read
 from ethosc.stream.system import System
 
 ALIGNMENT = 16
@@ -76,6 +77,7 @@ def lift(payload: Payload, system: System) -> Dataflow:
     }
     tasks, touched = [], []
     for time, operation in enumerate(read(payload.commands)):
+        operation = operation if operation.is_transfer else fastest_copy(operation, system)
         geometry = None if operation.is_transfer else geometry_of(operation)
         accesses = accesses_of(operation, geometry, system)
         operation.registers = _used_registers(operation.registers, geometry, accesses)

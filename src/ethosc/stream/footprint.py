@@ -9,11 +9,9 @@ from typing import NamedTuple
 from ethosc.sim.hardware import OPERATIONS_IN_FLIGHT, TABLE_BYTES
 from ethosc.sim.u55.pooling import U55PoolingMode
 from ethosc.stream.geometry import BRICK, Format, Geometry, Kind, ceil_div, signed_stride
-from ethosc.stream.operations import DMA_WAIT, KERNEL_WAIT, Command, Operation, Registers
+from ethosc.stream.operations import DMA_WAIT, INTERNAL, KERNEL_WAIT, Command, Operation, Registers
 from ethosc.stream.system import System
 
-INTERNAL = 0x100
-"""The region of the NPU's internal RAM. A DMA register has this bit set for it."""
 WEIGHT_STREAMS = ("SCALE", "WEIGHT", "SCALE1", "WEIGHT1")
 """In the order in which Vela stores them. The last two are for a second core."""
 

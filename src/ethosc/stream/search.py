@@ -120,6 +120,14 @@ class Rescheduler:
         figures = self._draft(placement, max(placement.size // 8, _USUAL_ZONE)).figures
         return figures._replace(sram=placement.size)
 
+    def sketch(self, rank: Rank) -> Draft:
+        """The better of two drafts with the tensors where they are, for comparing streams."""
+        placement = self._placer.original()
+        zones = {min(placement.size // share, self._constant_bytes) for share in (16, 3)}
+        return min(
+            (self._draft(placement, x) for x in sorted(zones)), key=lambda x: rank(x.figures)
+        )
+
     def search(self, rank: Rank, rival: Figures | None = None) -> Draft:
         """It tries ever tighter placements, each with more or less room for constants.
 

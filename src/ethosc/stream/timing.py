@@ -6,15 +6,16 @@ commands all run at once, and share the port of each memory.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ethosc.formats.payload import CONSTANTS, Payload
 from ethosc.sim.hardware import OPERATIONS_IN_FLIGHT
 from ethosc.stream.cost import Demand, demand_of, is_chained, u85_demand
-from ethosc.stream.operations import DMA_WAIT, Operation, read
+from ethosc.stream.operations import CONV, DEPTHWISE, DMA_WAIT, INTERNAL, Operation, read
 from ethosc.stream.system import EXTERNAL, SRAM, System, system_of
 from ethosc.target import Target
 
@@ -43,13 +44,31 @@ class Share(NamedTuple):
     """The part of `cycles` that it would save if that port took no time."""
 
 
-@dataclass(frozen=True)
 class Timing:
-    cycles: int
-    corrected_cycles: int
-    """The cycles if no kernel overlaps the one before it. This is the pessimistic figure."""
-    beats: Beats
-    shares: tuple[Share, ...]
+    def __init__(
+        self, operations: Sequence[Operation], demands: list[Demand], system: System
+    ) -> None:
+        self._operations, self._demands, self._system = operations, demands, system
+        self._overlapped, self._serial = (
+            _finish_times(operations, demands, system, overlaps) for overlaps in (True, False)
+        )
+        self.cycles = round(max(self._overlapped, default=0))
+        self.corrected_cycles = round(max(self._serial, default=0))
+        """The cycles if no kernel overlaps the one before it. This is the pessimistic figure."""
+
+    @property
+    def beats(self) -> Beats:
+        reads = [sum(x.reads[memory] for x in self._demands) for memory in (SRAM, EXTERNAL)]
+        writes = [sum(x.writes[memory] for x in self._demands) for memory in (SRAM, EXTERNAL)]
+        commands = self._operations[-1].offset + 8 if self._operations else 0
+        reads[self._system.constants] += commands // self._system.beat_bytes
+        return Beats(reads[SRAM], writes[SRAM], reads[EXTERNAL], writes[EXTERNAL])
+
+    @property
+    def shares(self) -> tuple[Share, ...]:
+        return _shares(
+            self._operations, self._demands, self._overlapped, self._serial, self._system
+        )
 
 
 def time_stream(
@@ -67,19 +86,7 @@ def time_stream(
 def time_operations(
     operations: Sequence[Operation], system: System, vela_cycles: Mapping[int, float] | None = None
 ) -> Timing:
-    demands = _demands(operations, system, vela_cycles or {})
-    overlapped, serial = (_finish_times(operations, demands, system, x) for x in (True, False))
-    reads, writes = (
-        [sum(getattr(demand, side)[memory] for demand in demands) for memory in (SRAM, EXTERNAL)]
-        for side in ("reads", "writes")
-    )
-    reads[system.constants] += (operations[-1].offset + 8) // system.beat_bytes if operations else 0
-    return Timing(
-        round(max(overlapped, default=0)),
-        round(max(serial, default=0)),
-        Beats(reads[SRAM], writes[SRAM], reads[EXTERNAL], writes[EXTERNAL]),
-        _shares(operations, demands, overlapped, serial, system),
-    )
+    return Timing(operations, _demands(operations, system, vela_cycles or {}), system)
 
 
 def _demands(
@@ -111,69 +118,88 @@ class _Job:
     """The cycles left before it begins to use the buses."""
     left: float
     """The cycles of work left, at full speed."""
-    loads: tuple[float, float]
+    sram_load: float
+    external_load: float
     """The share of each port that it uses at full speed."""
 
 
+_NO_JOB = _Job(-1, math.inf, 0, 0, 0)
+
+
 class _Queues:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, system: System) -> None:
         self.now = 0.0
-        self.finished = [0.0] * (count + 1)
-        """The time for each operation. The last place is for the fetching of commands."""
-        self.kernels, self.transfers, self.fetches = deque[_Job](), deque[_Job](), deque[_Job]()
+        self.finished = [0.0] * count
+        self.kernels, self.transfers = deque[_Job](), deque[_Job]()
+        self._fetch_loads = (1.0, 0.0) if system.constants == SRAM else (0.0, 1.0)
+
+    def fetch(self, cycles: float) -> None:
+        """Runs until the command processor has had so many cycles of its port."""
+        while cycles > _NEGLIGIBLE:
+            cycles -= self._advance(cycles)
 
     def run_until(self, queue: deque[_Job], length: int) -> None:
         while len(queue) > length:
-            active = [each for each in (self.kernels, self.transfers, self.fetches) if each]
-            heads = [each[0] for each in active]
-            speeds = _speeds(heads)
-            elapsed = min([job.idle or job.left / x for job, x in zip(heads, speeds, strict=True)])
-            self.now += elapsed
-            for each, job, speed in zip(active, heads, speeds, strict=True):
-                if job.idle:
-                    job.idle = job.idle - elapsed if job.idle > elapsed + _NEGLIGIBLE else 0
-                    continue
+            self._advance(0)
+
+    def _advance(self, fetching: float) -> float:
+        """Runs until something starts or ends. Returns how much of the fetching it has done."""
+        kernel = self.kernels[0] if self.kernels else _NO_JOB
+        transfer = self.transfers[0] if self.transfers else _NO_JOB
+        fetch_sram, fetch_external = self._fetch_loads
+        # The speed of each user, as a share of its full speed. One that is idle uses no port.
+        k, t, f = 0.0 if kernel.idle else 1.0, 0.0 if transfer.idle else 1.0, float(fetching > 0)
+        if k + t + f > 1:
+            k, t, f = _shared(k, t, f, kernel.external_load, transfer.external_load, fetch_external)
+            k, t, f = _shared(k, t, f, kernel.sram_load, transfer.sram_load, fetch_sram)
+        elapsed = min(
+            kernel.idle or kernel.left / k,
+            transfer.idle or transfer.left / t,
+            fetching / f if f else math.inf,
+        )
+        self.now += elapsed
+        for job, speed, queue in (kernel, k, self.kernels), (transfer, t, self.transfers):
+            if job is _NO_JOB:
+                continue
+            if job.idle:
+                job.idle = job.idle - elapsed if job.idle > elapsed + _NEGLIGIBLE else 0
+            elif job.left < elapsed * speed + _NEGLIGIBLE:
+                self.finished[queue.popleft().index] = self.now
+            else:
                 job.left -= elapsed * speed
-                if job.left < _NEGLIGIBLE:
-                    self.finished[each.popleft().index] = self.now
+        return elapsed * f
 
 
-def _speeds(jobs: list[_Job]) -> list[float]:
-    """A port that is asked for too much gives its users equal parts, or less if they need less."""
-    speeds = [1.0] * len(jobs)
-    for port in (EXTERNAL, SRAM) if len(jobs) > 1 else ():
-        asked = [0 if x.idle else x.loads[port] * v for x, v in zip(jobs, speeds, strict=True)]
-        if sum(asked) > 1:
-            room, users = 1.0, len(jobs)
-            for load in sorted(asked):
-                if load * users > room:
-                    break
-                room, users = room - load, users - 1
-            most = room / max(users, 1)
-            speeds = [v * most / x if x > most else v for x, v in zip(asked, speeds, strict=True)]
-    return speeds
+def _shared(
+    a: float, b: float, c: float, a_load: float, b_load: float, c_load: float
+) -> tuple[float, float, float]:
+    """The speeds of three users of a port. Each gets an equal part, or less if it needs less."""
+    x, y, z = a * a_load, b * b_load, c * c_load
+    if x + y + z <= 1:
+        return a, b, c
+    least, middle, _ = sorted((x, y, z))
+    most = max(1 / 3, (1 - least) / 2, 1 - least - middle)
+    return (
+        most / a_load if x > most else a,
+        most / b_load if y > most else b,
+        most / c_load if z > most else c,
+    )
 
 
 def _finish_times(
     operations: Sequence[Operation], demands: Sequence[Demand], system: System, overlaps: bool
 ) -> list[float]:
     """Unless `overlaps`, each kernel starts on an empty pipeline, and no command runs ahead."""
-    queues, is_u85 = _Queues(len(operations)), system.hardware.family == "u85"
-    pace = system.cycles_per_constant_byte
-    loads = (1.0, 0.0) if system.constants == SRAM else (0.0, 1.0)
-
-    def fetch(size: int) -> None:
-        queues.fetches.append(_Job(-1, 0, size * pace, loads))
-        queues.run_until(queues.fetches, 0)
-
+    queues, is_u85 = _Queues(len(operations), system), system.hardware.family == "u85"
+    pace, (sram, external) = system.cycles_per_constant_byte, system.memories
     fetched, layout = 0, (0, 0)
     for index, (operation, demand) in enumerate(zip(operations, demands, strict=True)):
-        fetch(operation.waits_offset + 4 - fetched)
+        queues.fetch((operation.waits_offset + 4 - fetched) * pace)
         for code, count in operation.waits:
             queues.run_until(queues.transfers if code == DMA_WAIT else queues.kernels, count & 15)
-        if operation.waits:
-            fetch(operation.offset - operation.waits_offset)
-        fetched, registers, idle = operation.offset + 4, operation.registers, demand.latency
+        queues.fetch((operation.offset - operation.waits_offset) * pace)
+        fetched, registers = operation.offset + 4, operation.registers
+        busy, idle, reads, writes = demand
         if operation.is_transfer:
             queue, room = queues.transfers, system.hardware.transfers_in_flight - 1
         elif is_u85 and is_chained(operation):
@@ -185,15 +211,13 @@ def _finish_times(
             if overlaps and queue and registers["BLOCKDEP"] and layout == previous:
                 idle = 0
         queues.run_until(queue, room)
-        alone = demand.cycles(system)
-        shares = (
-            demand.bus_cycles(system, SRAM) / alone,
-            demand.bus_cycles(system, EXTERNAL) / alone,
-        )
-        queue.append(_Job(index, idle, alone, shares))
+        on_sram = (reads[SRAM] + writes[SRAM]) * sram.cycles_per_beat
+        on_external = (reads[EXTERNAL] + writes[EXTERNAL]) * external.cycles_per_beat
+        alone = max(busy, on_sram, on_external, 1)
+        queue.append(_Job(index, idle, alone, on_sram / alone, on_external / alone))
     queues.run_until(queues.kernels, 0)
     queues.run_until(queues.transfers, 0)
-    return queues.finished[:-1]
+    return queues.finished
 
 
 def _shares(
@@ -204,19 +228,21 @@ def _shares(
     system: System,
 ) -> tuple[Share, ...]:
     shares: list[Share] = []
-    loads: list[tuple[Operation, float]] = []
+    # The cycles of each load that nothing has read yet, by its region, start and end.
+    loads: dict[tuple[int, int, int], float] = defaultdict(float)
     now = serial_now = 0.0
     for operation, demand, end, serial_end in zip(
         operations, demands, overlapped, serial, strict=True
     ):
         external = demand.bus_cycles(system, EXTERNAL) if system.constants == EXTERNAL else 0
         if _is_load(operation) and operation is not operations[-1]:
-            loads.append((operation, external))
+            r = operation.registers
+            loads[r["DMA0_DST_REGION"], r["DMA0_DST"], r["DMA0_DST"] + r["DMA0_LEN"]] += external
             continue
         if system.arena == EXTERNAL and not _reads_constants(operation):
             external = 0
-        external += sum(cycles for load, cycles in loads if _uses(operation, load))
-        loads = [entry for entry in loads if not _uses(operation, entry[0])]
+        for load in _loads_read(operation, loads):
+            external += loads.pop(load)
         if operation is operations[-1]:
             end, serial_end = max(overlapped), max(serial)
         elapsed, serial_elapsed = max(end - now, 0), max(serial_end - serial_now, 0)
@@ -232,17 +258,27 @@ def _is_load(operation: Operation) -> bool:
 
 
 def _reads_constants(operation: Operation) -> bool:
-    return "WEIGHT_REGION" in operation.registers and not operation.registers["WEIGHT_REGION"]
+    return operation.code in (CONV, DEPTHWISE) and operation.registers["WEIGHT_REGION"] == CONSTANTS
 
 
-def _uses(operation: Operation, load: Operation) -> bool:
-    """Whether an operation reads what a transfer of constants wrote."""
-    r, region = operation.registers, load.registers["DMA0_DST_REGION"]
-    if region & 0x100:
-        return bool(r["ACTIVATION"] & 0x1F)
-    start = load.registers["DMA0_DST"]
-    end = start + load.registers["DMA0_LEN"]
-    return any(
-        r[name + "_REGION"] == region and start <= r[name + base] < end
-        for name, base in (("WEIGHT", "_BASE"), ("IFM", "_BASE0"), ("IFM2", "_BASE0"))
-    )
+def _loads_read(
+    operation: Operation, loads: Collection[tuple[int, int, int]]
+) -> list[tuple[int, int, int]]:
+    if not loads:
+        return []
+    r = operation.registers
+    if operation.is_transfer:
+        reads = [(r["DMA0_SRC_REGION"], r["DMA0_SRC"], r["DMA0_LEN"])]
+    else:
+        reads = [(r["IFM_REGION"], r["IFM_BASE0"], 1), (r["IFM2_REGION"], r["IFM2_BASE0"], 1)]
+        for name in ("SCALE", "WEIGHT", "WEIGHT1") if operation.code in (CONV, DEPTHWISE) else ():
+            reads.append((r[name.rstrip("1") + "_REGION"], r[name + "_BASE"], r[name + "_LENGTH"]))
+    has_table = bool(r["ACTIVATION"] & 0x1F)
+    return [
+        (region, start, end)
+        for region, start, end in loads
+        if (has_table and region & INTERNAL)
+        or any(
+            place == region and first < end and start < first + size for place, first, size in reads
+        )
+    ]

@@ -21,6 +21,8 @@ from ethosc.tune.proposals import arena_sizes
 # Two sweeps of so many sizes in all place the arena to within a few percent. Fewer are enough
 # where the stream is rescheduled, since the arena then only sets how much Vela cascades.
 MAX_ARENA_TRIALS, MAX_CASCADE_TRIALS = 12, 4
+# Of the streams in a sweep, only so many of the most promising get a full search.
+FULL_SEARCHES = 2
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Scheduler:
         self._sram_weight = SRAM_WEIGHT if self._reschedules else TIE_WEIGHT
         self._reschedulers: dict[Payload, Rescheduler | None] = {}
         self._estimates: dict[Payload, Figures] = {}
+        self._searched: set[Payload] = set()
         self._candidates: list[_Candidate] = []
 
     def for_trials(self) -> Schedule:
@@ -91,46 +94,59 @@ class Scheduler:
         best, limits = self._best().figures, self._goal.cycle_limits
         return limits is None or (best.cycles <= limits[0] and best.corrected_cycles <= limits[1])
 
-    def add(self, trial: Trial, *, reschedule: bool = True) -> None:
+    def add(self, trial: Trial) -> None:
+        """Vela's stream, and the best rescheduling of it that can be found."""
+        if rescheduler := self._add_as_it_is(trial):
+            payload = trial.compiled.payload
+            if payload not in self._searched:
+                self._searched.add(payload)
+                draft = rescheduler.search(self._rank, self._best().figures)
+                self._candidates.append(_Candidate(draft.figures, trial, draft))
+
+    def _add_as_it_is(self, trial: Trial) -> Rescheduler | None:
         payload = trial.compiled.payload
-        known = [each for each in self._candidates if each.trial.compiled.payload == payload]
-        if not known:
+        if all(each.trial.compiled.payload != payload for each in self._candidates):
             self._candidates.append(_Candidate(trial.compiled.figures, trial))
-        is_drafted = any(each.draft for each in known)
-        if reschedule and not is_drafted and (rescheduler := self._rescheduler(payload)):
-            draft = rescheduler.search(self._rank, self._best().figures)
-            self._candidates.append(_Candidate(draft.figures, trial, draft))
+        return self._rescheduler(payload)
 
     def sweep(self, start: Trial, count: int) -> None:
         """Cycles do not fall steadily as the arena grows, so sizes are swept, and then refined."""
-        sizes_seen = [start.compiled.sram]
-
-        def attempt(optimise: str | None = None, arena: int | None = None) -> None:
-            with contextlib.suppress(VelaError):
-                trial = self._again(
-                    start, replace(self.for_trials(), optimise=optimise, arena=arena)
-                )
-                sizes_seen.append(trial.compiled.sram)
-                self.add(trial)
-
         if self._reschedules:
             with contextlib.suppress(VelaError):
                 self._add_velas_own(start)
         self.add(start)
+        tried: dict[Payload, _Candidate] = {}
+
+        def attempt(optimise: str | None = None, arena: int | None = None) -> None:
+            with contextlib.suppress(VelaError):
+                schedule = replace(self.for_trials(), optimise=optimise, arena=arena)
+                trial = self._again(start, schedule)
+                if (payload := trial.compiled.payload) not in {*tried, start.compiled.payload}:
+                    rescheduler = self._add_as_it_is(trial)
+                    draft = rescheduler.sketch(self._rank) if rescheduler else None
+                    figures = draft.figures if draft else trial.compiled.figures
+                    tried[payload] = _Candidate(figures, trial, draft)
+                    self._candidates += [tried[payload]] if draft else []
+
         attempt(optimise=None if start.compiled.schedule.optimise else "Size")
-        low, high = min(sizes_seen), max(sizes_seen)
+        seen = [start.compiled.sram, *(each.trial.compiled.sram for each in tried.values())]
+        low, high = min(seen), max(seen)
         if (budget := self._goal.most_sram) is not None and budget < high:
             attempt(arena=budget)
             high = budget
         count = min(count, MAX_CASCADE_TRIALS if self._reschedules else MAX_ARENA_TRIALS)
         for sweep, points in enumerate((count - count // 3, count // 3)):
+            # The second sweep starts at a size that the first has tried. Without buffers, so does
+            # the first, since the least arena then gives the stream that is optimised for size.
+            skipped = int(sweep or self._reschedules)
             if not (sizes := arena_sizes(low, high, points + self._reschedules)):
                 break
-            # The second sweep starts at a size that the first has tried.
-            for size in sizes[sweep or self._reschedules :]:
+            for size in sizes[skipped:]:
                 attempt(arena=size)
             high = self._best().trial.compiled.sram
             low = max((size for size in sizes if size < high), default=high)
+        for each in sorted(tried.values(), key=lambda x: self._rank(x.figures))[:FULL_SEARCHES]:
+            self.add(each.trial)
 
     def finish(self) -> Trial:
         """The best candidate, free of hazards. A rescheduled one must be clearly the better."""
@@ -157,7 +173,7 @@ class Scheduler:
         return best
 
     def _rank(self, figures: Figures) -> tuple[float, ...]:
-        """Unless the goal has other limits, SRAM is not saved at a cost beyond Vela's own cycles."""
+        """Unless the goal has other limits, no SRAM is worth being slower than Vela's stream."""
         goal, first = self._goal, self._candidates[0].figures
         if goal.cycle_limits is None:
             goal = replace(goal, cycle_limits=(first.cycles, first.corrected_cycles))
@@ -172,8 +188,12 @@ class Scheduler:
         schedule = replace(self._schedule, optimise=schedule.optimise, arena=schedule.arena)
         key = trial.compiled.tosa, schedule.for_graph(trial.compiled.graph)
         if all((x.trial.compiled.tosa, x.trial.compiled.schedule) != key for x in self._candidates):
-            # With a dedicated SRAM, Vela's choice of the tensors in it depends on its buffers.
-            self.add(self._again(trial, schedule), reschedule=self._vela.target.dedicated_sram)
+            own = self._again(trial, schedule)
+            if self._vela.target.dedicated_sram:
+                # There, Vela's choice of the tensors that live in SRAM depends on its buffers.
+                self.add(own)
+            else:
+                self._candidates.append(_Candidate(own.compiled.figures, own))
 
     def _again(self, trial: Trial, schedule: Schedule) -> Trial:
         self._on_trial()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ethosc import torch_private
+from ethosc.backend.schedule import Schedule
 from ethosc.data.pixels import Normalisation
 from ethosc.errors import InputError
 from ethosc.graph.signature import InputFormat
@@ -69,6 +70,7 @@ def compile(
     state: Mapping[str | int, str | int] | None = None,
     runtime: str | Sequence[str] | None = None,
     require_npu: bool = False,
+    reschedule: bool = True,
     runtime_weights: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
@@ -93,6 +95,7 @@ def compile(
             choice("optimise", optimise, {"performance": False, "size": True}),
             byte_count("the SRAM budget", sram_budget),
         ),
+        Schedule(reschedule=bool(reschedule)),
         io=choice("io", io, {"float": None, **PRECISIONS}),
         quant=QuantConfig(
             choice("precision", by_module.pop("", "auto"), {"auto": None, **PRECISIONS}),

@@ -42,7 +42,7 @@ def test_every_chip(chip):
 
 
 def test_vela_makes_the_same_bytes_from_the_tosa_and_flags(tmp_path):
-    result = ethosc.compile(cnn(), samples_for((1, 3, 64, 64)), optimise="size")
+    result = ethosc.compile(cnn(), samples_for((1, 3, 64, 64)), optimise="size", reschedule=False)
     (delegate,) = result.delegates
     (tmp_path / "m.tosa").write_bytes(delegate.tosa)
     system = ["--system-config=Ethos_U55_High_End_Embedded", "--memory-mode=Shared_Sram"]

@@ -110,6 +110,9 @@ def compile(
     require_npu: Annotated[
         bool, _option(_SPEED, "Fail if any operator would run on the CPU.", "--require-npu")
     ] = False,
+    no_reschedule: Annotated[
+        bool, _option(_SPEED, "Ship Vela's own command stream.", "--no-reschedule")
+    ] = False,
     runtime_weights: Annotated[
         bool,
         _option(_SPEED, "Experimental: faster attention on the U55 and U65.", "--runtime-weights"),
@@ -248,6 +251,7 @@ def compile(
             std=stds,
             state=pairs,
             require_npu=require_npu,
+            reschedule=not no_reschedule,
             runtime_weights=runtime_weights,
             verify=not no_verify,
             progress=progress,

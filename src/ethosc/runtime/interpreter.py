@@ -83,7 +83,9 @@ class Interpreter:
 
     def logical(self, index: int) -> np.ndarray:
         """The same, in PyTorch's shape."""
-        return self.stored(index).transpose(np.argsort(self._tensor(index).dim_order).tolist())
+        stored, order = self.stored(index), self._tensor(index).dim_order
+        # A detector's file gives its outputs no axes, and the kernel then does.
+        return stored.transpose(np.argsort(order).tolist()) if order else stored
 
     def run(self) -> None:
         steps, position = self._program.steps, 0

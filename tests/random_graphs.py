@@ -11,6 +11,7 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.ir import INT8, INT16, INT32, Requant, Span
+from ethosc.target.activations import SIGMOID_KNOTS
 
 MAX_ELEMENTS = 40_000
 STEPS = []
@@ -160,6 +161,19 @@ def table(d, x):
     return ir.Table(d.levels(513, INT16) // 2)(x)
 
 
+@step(1)
+def flip_sign(d, x):
+    """Of a new input, as for a camera's pixels."""
+    flipped = ir.Table(np.arange(256).astype(np.int8))(d.input(x.shape, INT8))
+    return d.r.choice([convolution, max_pool, binary])(d, flipped)
+
+
+@step(2)
+def sigmoid(d, x):
+    scaling = Requant.of(d.r.choice([1, 3, 0.75, 5.3]), 0, INT32)
+    return ir.Sigmoid(scaling, d.r.random() < 0.5, SIGMOID_KNOTS - (1 << 15))(x)
+
+
 @step(3)
 def rescale(d, x):
     zero_point = d.zero_point(x.dtype)
@@ -297,6 +311,7 @@ THEMES = [
     [pointwise, pointwise, pointwise, shuffle, shuffle, join_channels, rescale, binary, clamp],
     [pointwise, pointwise, convolution, take, narrow, join_channels, table, reduction, pad],
     [upsample, upsample, narrow, concat, convolution, table, rescale, max_pool, binary, pad],
+    [sigmoid, sigmoid, flip_sign, binary, rescale, clamp, table, narrow, concat, reshape, pad],
     [gather, binary, convolution, concat, reshape, table],
 ]
 

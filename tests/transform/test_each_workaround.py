@@ -15,6 +15,7 @@ from ethosc import ir
 from ethosc.backend.schedule import Schedule
 from ethosc.errors import SimulationError, VelaError
 from ethosc.ir import INT8, INT16, INT32, Requant, Span
+from ethosc.target.activations import SIGMOID_KNOTS
 from ethosc.transform.simplify import simplify
 from ethosc.transform.vela.workarounds import WORKAROUNDS, work_around
 
@@ -112,6 +113,14 @@ def widen_as_product():
 
 
 @case
+def copy_repeated_outputs():
+    joined = ir.concat([tensor(1, 1, n, 1880, dtype=INT32) for n in (1, 1, 4, 6, 6)], 2)
+    half = ir.narrow(ir.reshape(joined, 1, 1, 1, -1), 3, 0, joined.size // 2)
+    doubled = ir.Add((1, 1), (0, 0), Requant.unit(INT32))(half, half)
+    return Case([joined, joined, ir.concat([doubled, tensor(*half.shape, dtype=INT32)], 3)])
+
+
+@case
 def copy_slices():
     return Case(
         [product(ir.narrow(tensor(1, 8, 24), 2, 8, 8), tensor(1, 8, 8))], symptom=BAD_ACCESS
@@ -132,6 +141,13 @@ def copy_joined():
 @case
 def keep_saturation():
     return Case([rescale(summed(tensor(1, 4, 4, 16), 1, INT8), 0.3)])
+
+
+@case
+def isolate_sigmoid():
+    sigmoid = ir.Sigmoid(Requant.of(3, 0, INT32), False, SIGMOID_KNOTS - (1 << 15))
+    total = times_one(tensor(1, 4, 4, 16, dtype=INT16), 1)
+    return Case([sigmoid(total)], symptom=(VelaError, "joined a built-in sigmoid"))
 
 
 @case

@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fuzz_graphs import check_bytes
+from fuzz_graphs import assert_same, check_bytes
 from random_graphs import graph_of
 from small_graphs import SAME, ZERO_POINT, assert_exact, cycles, feed_for, layer, tensor, tuned
 from witness import U55, U85, vela_for
 
-from ethosc import ir
+from ethosc import ir, sim
 from ethosc.backend.schedule import Schedule
-from ethosc.ir import INT8, INT16, Requant, Span
+from ethosc.ir import INT8, INT16, INT32, Requant, Span
 from ethosc.pipeline.regions import prepared
+from ethosc.target.activations import SIGMOID_KNOTS
 from ethosc.transform.forms import offered
 from ethosc.transform.legalize import legalize
 from ethosc.transform.simplify import LEVELS
@@ -135,3 +136,24 @@ def test_padding_that_widens_a_residual_is_never_written(order):
     add = ir.Add(gains, (3, ZERO_POINT), replace(Requant.of(step, 0, INT8), double_round=True))
     y = add(*(ir.pad(x, 3, 0, 16, 9), layer(16, 32)(x))[::order])
     assert not any(node.match(ir.Pad) for node in tuned(y).graph.nodes)
+
+
+def test_uint8_pixels_reach_a_convolution_with_no_table():
+    flip = ir.Table(LEVELS ^ np.int8(-128))
+    compiled = tuned(layer(3, 8, SAME)(flip(tensor(1, 32, 32, 3))))
+    assert not any(node.match(ir.Table) for node in compiled.graph.nodes)
+
+
+@pytest.mark.parametrize("target", [U55, "ethos-u55-32", "ethos-u65-512", U85])
+@pytest.mark.parametrize("as_tanh", [False, True])
+def test_the_int16_sigmoid_on_every_level(as_tanh, target):
+    """A clamp with the range that would otherwise stand for the function stays a clamp."""
+    x, scaling = tensor(1, 64, 64, 16, dtype=INT16), Requant.of(3, 0, INT32)
+    y = ir.Sigmoid(scaling, as_tanh, SIGMOID_KNOTS - (1 << 15))(x)
+    outputs = y, ir.Clamp(INT16.min + 1 + as_tanh, INT16.max - 1)(x)
+    compiled, every = tuned(*outputs, target=target), np.arange(INT16.min, INT16.max + 1)
+    actual = sim.Simulator(compiled.payload).run([every.astype(np.int16)])
+    assert_same(actual, graph_of(outputs).evaluate([every]))
+    real = np.tanh(every / 4096) if as_tanh else 1 / (1 + np.exp(every / -4096))
+    assert np.abs(actual[0].ravel() - real * 32768).max() < 4
+    assert target == U85 or any(node.match(ir.Sigmoid) for node in compiled.graph.nodes)

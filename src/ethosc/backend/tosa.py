@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import tosa_serializer as ts
 
 from ethosc import ir
+from ethosc.backend.tosa_sigmoids import marks
 from ethosc.backend.tosa_writer import INT48, TosaTensor, Writer, tosa_type
 from ethosc.ir import INT8, INT16, INT32, Node, Requant
 
@@ -20,9 +22,12 @@ _NAN_MODE = ts.NanPropagationMode.PROPAGATE
 def emit(graph: ir.Graph) -> bytes:
     writer = Writer()
     tensors: dict[Node, TosaTensor] = {}
+    clamps = marks(graph)
     for index, node in enumerate(graph.nodes):
         writer.prefix = f"n{index}"
         tensors[node] = _EMITTERS[type(node.op)](writer, node, *(tensors[x] for x in node.inputs))
+        if isinstance(node.op, ir.Sigmoid):
+            tensors[node] = _clamp(writer, clamps[node.op.as_tanh](node), tensors[node])
     inputs = [tensors[node] for node in graph.inputs]
     outputs: list[TosaTensor] = []
     for node in graph.outputs:
@@ -130,6 +135,17 @@ def _table(w: Writer, node: Node[ir.Table], x: TosaTensor) -> TosaTensor:
     if x.dtype is INT8:
         return w.op("TABLE", inputs, node.shape, INT8)
     return w.rescale(w.op("TABLE", inputs, node.shape, INT32), 0, Requant.of(2**-7, 0, INT16))
+
+
+@emits(ir.FlipSign)
+def _flip_sign(w: Writer, node: Node[ir.FlipSign], x: TosaTensor) -> TosaTensor:
+    return w.rescale(x, 0, Requant.unit(INT8, INT8.min), unsigned=True)
+
+
+@emits(ir.Sigmoid)
+def _sigmoid(w: Writer, node: Node[ir.Sigmoid], x: TosaTensor) -> TosaTensor:
+    """Only its rescale. See `tosa_sigmoids` for the rest."""
+    return w.rescale(x, 0, replace(node.op.scaling, dtype=INT16))
 
 
 @emits(ir.LeadingZeros)

@@ -16,6 +16,7 @@ from ethosc.backend import tosa, unsigned
 from ethosc.backend.profile import DebugTables, Profile, node_in, u85_kernel_cycles
 from ethosc.backend.races import races_in_batch
 from ethosc.backend.schedule import Schedule
+from ethosc.backend.tosa_sigmoids import with_sigmoids
 from ethosc.child import Child, ChildEnded
 from ethosc.errors import Error, VelaError
 from ethosc.formats.payload import INPUTS, OUTPUTS, SCRATCH, Payload, Slot
@@ -135,7 +136,9 @@ class Vela:
             else Profile(())
         )
         figures = Figures(timing.cycles, timing.corrected_cycles, sram_of(payload, target))
-        return Compiled(graph, data, schedule, payload, *figures, steps, kernel_cycles=given)
+        result = Compiled(graph, data, schedule, payload, *figures, steps, kernel_cycles=given)
+        patched = with_sigmoids(payload, graph)
+        return result.with_stream(patched, target) if patched else result
 
     def compile_tflite(self, tflite: bytes, schedule: Schedule) -> tuple[bytes, DebugTables]:
         """The file that the `vela` command would write."""

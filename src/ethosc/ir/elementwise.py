@@ -97,6 +97,54 @@ class Table(Unary):
 
 
 @dataclass(frozen=True)
+class FlipSign(Unary):
+    """Reads the bits of an int8 as a uint8, and takes 128 from it."""
+
+    def result_type(self, source: DType) -> DType:
+        require(source is INT8, "only int8 holds the bits of a uint8")
+        return source
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x ^ np.int8(INT8.min)
+
+
+@dataclass(frozen=True, eq=False)
+class Sigmoid(Unary):
+    """TFLite's int16 sigmoid or tanh, which the NPU has built in. The result is in steps of 2**-15.
+
+    Both interpolate one table of the sigmoid's upper half.
+    """
+
+    scaling: Requant
+    """To int32, in steps of 1 / (3 * 4096)."""
+    as_tanh: bool
+    knots: np.ndarray
+    """For each step of 1 / 24, how far the sigmoid is over a half, in steps of 2**-16."""
+
+    def result_type(self, source: DType) -> DType:
+        require((source, self.scaling.dtype) == (INT16, INT32), "not a sigmoid of int16")
+        return source
+
+    @property
+    def segment_bits(self) -> int:
+        """tanh(x) = 2 * sigmoid(2 * x) - 1, so its segments are half as long."""
+        return 9 - self.as_tanh
+
+    @property
+    def largest(self) -> int:
+        """The last knot is just over the largest sigmoid, so the sigmoid stops short of it."""
+        return (255 << self.segment_bits) - (not self.as_tanh)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        scaled, bits = self.scaling(x).astype(np.int64), self.segment_bits
+        segment, rest = np.divmod(np.minimum(np.abs(scaled), self.largest), 1 << bits)
+        start, end = (self.knots.take(segment + step, mode="clip") for step in (0, 1))
+        height, places = (start << bits) + (end - start) * rest, 8 if self.as_tanh else 10
+        size = (height + (1 << places - 1)) >> places
+        return INT16.saturate(np.sign(scaled) * size + (0 if self.as_tanh else 1 << 14))
+
+
+@dataclass(frozen=True)
 class LeadingZeros(Unary):
     """Of an int32 that is not negative."""
 

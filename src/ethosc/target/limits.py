@@ -36,6 +36,8 @@ class Limits:
     """Elementwise operations can take a result without its passing through memory."""
     fast_adds: bool = False
     """An add writes its result as quickly as a convolution does."""
+    built_in_sigmoid: bool = True
+    """ethosc patches the command stream to use the NPU's own int16 sigmoid and tanh."""
     minimum: bool = False
     """Can pool by the minimum."""
     transpose: bool = False
@@ -62,6 +64,7 @@ LIMITS = {
         wide_tensors=True,
         chains=True,
         fast_adds=True,
+        built_in_sigmoid=False,
         minimum=True,
         transpose=True,
         gather=True,

@@ -14,6 +14,7 @@ from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.shapes import divisors, grid, merge_runs, regroup
 from ethosc.transform.vela.restrictions import broadcasts_both_operands, rounds_product_twice
+from ethosc.transform.words import Word
 
 
 def _is_wide_table(node: Node) -> bool:
@@ -49,6 +50,9 @@ def _well_shaped(node: Node, limits: Limits) -> bool:
 
 @legal(ir.Unary, ir.Binary)
 def elementwise_is_legal(node: Node, limits: Limits) -> bool:
+    if isinstance(node.op, ir.Sigmoid):
+        # The built-in function follows a rescale, and Vela would drop one that changes nothing.
+        return limits.built_in_sigmoid and not node.op.scaling.is_unit
     return not (
         _is_wide_table(node) or broadcasts_both_operands(node) or rounds_product_twice(node)
     )
@@ -63,6 +67,9 @@ def elementwise_is_native(node: Node, limits: Limits) -> bool:
 def elementwise_forms(node: Node, limits: Limits) -> Iterator[Form]:
     if _is_wide_table(node):
         yield from _wide_table(node)
+        return
+    if isinstance(node.op, ir.Sigmoid) and not elementwise_is_legal(node, limits):
+        yield "in words", partial(_sigmoid_in_words, node)
         return
     if broadcasts_both_operands(node):
         index = max((0, 1), key=lambda i: (not node.inputs[i].match(ir.Const), node.inputs[i].size))
@@ -146,3 +153,19 @@ def _wide_table(node: Node[ir.Table]) -> Iterator[Form]:
     high, low = (ir.Table(half.astype(np.int8)) for half in (entries >> 8, (entries & 255) - 128))
     gains, step = ir.add_gains(256, 1, INT8)
     yield "by bytes", lambda: ir.Add(gains, (0, -128), Requant.of(step, 0, INT16))(high(x), low(x))
+
+
+def _sigmoid_in_words(node: Node[ir.Sigmoid]) -> Node:
+    """Its segments are too long for an int16 table, so it interpolates in int32."""
+    op, bits = node.op, node.op.segment_bits
+    scaled = Word(ir.Rescale(0, op.scaling)(*node.inputs))
+    size = scaled.maximum(0 - scaled).minimum(op.largest)
+    segment = (size - (1 << bits - 1)) >> bits
+    index = segment.stored(INT8, INT8.min)
+    start, rise = (
+        Word.widened(ir.Table(entries.astype(np.int16))(index))
+        for entries in (op.knots, np.diff(op.knots, append=op.knots[-1]))
+    )
+    height = start.times(1 << bits) + rise.times(size - segment.times(1 << bits))
+    result = (height >> (8 if op.as_tanh else 10)).times(scaled.clipped(-1, 1))
+    return result.stored(INT16, 0 if op.as_tanh else 1 << 14)

@@ -19,6 +19,15 @@ def keep_outputs(graph: ir.Graph) -> ir.Graph:
     return ir.Graph(graph.inputs, tuple(outputs))
 
 
+def copy_repeated_outputs(graph: ir.Graph) -> ir.Graph:
+    """Vela's own copy of an int32 output may be wrong if that is also read in another shape."""
+    outputs = (
+        ir.Copy()(x).attribute(x.origin) if x.dtype is ir.INT32 and x in graph.outputs[:i] else x
+        for i, x in enumerate(graph.outputs)
+    )
+    return ir.Graph(graph.inputs, tuple(outputs))
+
+
 def copy_slices(node: Node, uses: Uses) -> Node | None:
     """Vela folds a slice into the op that reads it. If it then rewrites that op, as it does these,
     it forgets the slice and reads the whole tensor."""

@@ -151,3 +151,18 @@ def rescale_in_final_shape(node: Node, uses: Uses) -> Node | None:
 
 def _is_unscaled_int48(x: Node) -> bool:
     return isinstance(x.op, ir.Conv) and x.inputs[0].dtype is INT16 and x.op.out.is_unit
+
+
+def isolate_sigmoid(node: Node, uses: Uses) -> Node | None:
+    """A built-in sigmoid is written as a rescale and a clamp, which must stay one operation of
+    their own: see `backend.tosa_sigmoids`. Vela would fuse either with a neighbour."""
+
+    def fuses(x: Node) -> bool:
+        if not node.match(ir.Sigmoid):
+            return bool(x.match(ir.Sigmoid))
+        out = getattr(x.op, "out", None)
+        is_scaled = out is not None and not out.is_unit and not x.match(ir.Rescale)
+        is_stored = isinstance(x.op, ir.Input | ir.Copy | ir.Slice) or is_scaled
+        return isinstance(x.op, ir.Concat | ir.Pad) or not (is_stored or uses(x) > 1)
+
+    return with_copies(node, fuses)

@@ -27,6 +27,7 @@ class Workaround:
 
 WORKAROUNDS = (
     Workaround(folding.keep_outputs),
+    Workaround(folding.copy_repeated_outputs),
     Workaround(gathers.wait_before_gather),
     Workaround(gathers.wait_after_gather),
     # One rule may bring about what another avoids, so these run together until none applies.
@@ -42,6 +43,7 @@ WORKAROUNDS = (
     Workaround(folding.copy_joined, (ir.Concat, ir.Pad)),
     Workaround(folding.copy_rescaled_parts, (ir.Concat, ir.Pad)),
     Workaround(rescales.keep_saturation, (ir.Rescale, ir.Add)),
+    Workaround(rescales.isolate_sigmoid, (ir.Sigmoid, ir.Clamp, ir.Table, ir.Rescale)),
     Workaround(rescales.keep_table_narrowing, (ir.Rescale,)),
     Workaround(rescales.separate_shared_rescale, (ir.Binary, ir.Copy, ir.Slice)),
     Workaround(rescales.keep_operand_scales, (ir.Add,)),

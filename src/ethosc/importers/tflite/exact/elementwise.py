@@ -10,7 +10,7 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.graph.qparams import QParams
-from ethosc.importers.tflite.exact.fixed_point import Word, half_reciprocal, requant, to
+from ethosc.importers.tflite.exact.fixed_point import half_reciprocal, requant, to
 from ethosc.importers.tflite.exact.registry import (
     Inexact,
     activated,
@@ -26,6 +26,7 @@ from ethosc.ir import INT8, INT16, INT32, Node, Requant
 from ethosc.lower.arithmetic import same_rank
 from ethosc.lower.tables import levels
 from ethosc.lower.value import Value
+from ethosc.transform.words import Word
 
 _COMPARISONS = {
     "EQUAL": operator.eq, "NOT_EQUAL": operator.ne, "GREATER": operator.gt,
@@ -128,7 +129,8 @@ def divide(node: TfliteNode, out: QParams, a: Value, b: Value) -> Node:
     if a.dtype is not INT8:
         raise Inexact
     ratio = np.float32(a.quant.scale) / (np.float32(b.quant.scale) * np.float32(out.scale))
-    scaling, (dividend, divisor) = requant(ratio, 0, INT32), map(Word.of, same_rank(a, b))
+    scaling = requant(ratio, 0, INT32)
+    dividend, divisor = (Word.widened(x.node, x.quant.zero_point) for x in same_rank(a, b))
     # The kernel has no result for a divisor of zero. Here it counts as the least positive one.
     sign = divisor.clipped(-1, 0).times(2) + 1
     dividend, size = dividend.times(sign), divisor.times(sign).maximum(1)

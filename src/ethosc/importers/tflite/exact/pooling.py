@@ -11,7 +11,7 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.graph.qparams import QParams
-from ethosc.importers.tflite.exact.fixed_point import Word, divided_by, to
+from ethosc.importers.tflite.exact.fixed_point import divided_by, to
 from ethosc.importers.tflite.exact.layers import template
 from ethosc.importers.tflite.exact.registry import Inexact, activated, constant, kernel
 from ethosc.importers.tflite.node import TfliteNode
@@ -20,6 +20,7 @@ from ethosc.ir import INT8, INT32, Node, Requant, Span
 from ethosc.lower.rules.convolution import interleave
 from ethosc.lower.rules.pooling import elements_inside
 from ethosc.lower.value import Value
+from ethosc.transform.words import Word
 
 # The integer resize counts positions in so many parts of a pixel.
 _UNIT = 1024

@@ -11,7 +11,6 @@ from ethosc import ir
 from ethosc.graph.expand.shapes import cat, stack
 from ethosc.graph.qparams import QParams
 from ethosc.importers.tflite.exact.fixed_point import (
-    Word,
     float32_product,
     for_64_bits,
     requant,
@@ -32,6 +31,7 @@ from ethosc.importers.tflite.operators import recurrent as lstm_layout
 from ethosc.ir import INT8, INT16, INT32, Node, Requant, Span
 from ethosc.lower.tables import levels
 from ethosc.lower.value import Value
+from ethosc.transform.words import Word
 
 _TANH = 4
 

@@ -11,7 +11,6 @@ from ethosc import ir
 from ethosc.graph.qparams import QParams
 from ethosc.importers.tflite.exact.fixed_point import (
     ONE,
-    Word,
     exp_of_negative,
     half_reciprocal,
     requant,
@@ -20,6 +19,7 @@ from ethosc.importers.tflite.exact.registry import Inexact, kernel
 from ethosc.importers.tflite.node import TfliteNode
 from ethosc.ir import INT8, INT16, INT32, Node, Requant
 from ethosc.lower.value import Value
+from ethosc.transform.words import Word
 
 # The sum of the exponentials has so many bits before its point.
 _SUM_BITS = 12
@@ -160,7 +160,7 @@ def _logarithm(total: Word) -> Word:
 def l2_normalize(node: TfliteNode, out: QParams, x: Value) -> Node:
     if x.dtype is not INT8 or x.shape[-1] * x.quant.peak**2 >= 1 << 29:
         raise Inexact
-    centred = Word.of(x)
+    centred = Word.widened(x.node, x.quant.zero_point)
     total = centred.times(centred).total().maximum(1)
     # An even shift brings the sum to between 2**27 and 2**29.
     pairs = (total.leading_zeros() - 4) >> 1

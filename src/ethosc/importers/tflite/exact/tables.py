@@ -16,7 +16,7 @@ from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Assembly, Encoding
 from ethosc.graph.model import Call
 from ethosc.graph.qparams import QParams
-from ethosc.importers.tflite.exact.fixed_point import Word, requant, to
+from ethosc.importers.tflite.exact.fixed_point import requant, to
 from ethosc.importers.tflite.exact.registry import Inexact, in_integers, out_of
 from ethosc.importers.tflite.node import TfliteNode, qparams
 from ethosc.ir import INT8, INT16, INT32, Node, Requant
@@ -191,17 +191,5 @@ def _sigmoid_scaling(scale: float) -> Requant:
 
 
 def sigmoid(x: Node, scaling: Requant, *, as_tanh: bool) -> Node:
-    """The int16 sigmoid or tanh. Both interpolate one table of the sigmoid's upper half."""
-    bits, knots = 9 - as_tanh, SIGMOID_KNOTS - (1 << 15)
-    scaled = Word(ir.Rescale(0, scaling)(x))
-    # The last knot is just over the largest sigmoid, so the sigmoid stops short of it.
-    size = scaled.maximum(0 - scaled).minimum((255 << bits) - (not as_tanh))
-    segment = (size - (1 << bits - 1)) >> bits
-    index = segment.stored(INT8, INT8.min)
-    start, rise = (
-        Word.widened(ir.Table(entries.astype(np.int16))(index))
-        for entries in (knots, np.diff(knots, append=knots[-1]))
-    )
-    height = start.times(1 << bits) + rise.times(size - segment.times(1 << bits))
-    result = (height >> (8 if as_tanh else 10)).times(scaled.clipped(-1, 1))
-    return result.stored(INT16, 0 if as_tanh else 1 << 14)
+    """The int16 sigmoid or tanh."""
+    return ir.Sigmoid(scaling, as_tanh, SIGMOID_KNOTS - (1 << 15))(x)

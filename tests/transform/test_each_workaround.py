@@ -326,3 +326,8 @@ def test_equal_weights_that_leave_no_room_for_a_zero_point():
     weights = np.array([-128, 127], np.int8).reshape(1, 1, 1, 2)
     convs = [ir.Conv(Span(), Span(), weights, np.full(1, n), 1, 0, out)(x) for n in (0, 999, -999)]
     Case(convs).run(work_around)
+
+
+def test_operands_that_are_widened_to_int16_keep_their_scales():
+    a, b = rescale(tensor(1, 1, 1, 8), 32, INT16), rescale(tensor(1, 1, 1, 1), 64, INT16)
+    Case([ir.Add((1, -1), (0, 0), Requant.unit(INT16))(a, b)]).run(work_around)

@@ -82,7 +82,7 @@ def separate_shared_rescale(node: Node, uses: Uses) -> Node | None:
 def keep_operand_scales(node: Node[ir.Add], uses: Uses) -> Node | None:
     """Vela would fuse them as gains, which it gets wrong: see `ir.add_gains`."""
     sources = [ir.past_reshape(x) for x in node.inputs]
-    if not all(x.match(ir.Rescale) and x.dtype is INT32 for x in sources):
+    if not all(x.match(ir.Rescale) and x.dtype is not INT8 for x in sources):
         return None
     return with_copies(node, lambda x: not x.op.out.is_unit)
 

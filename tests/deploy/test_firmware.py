@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from ethosc.cli.app import app
 from ethosc.deploy.board import connect
-from ethosc.deploy.link import Command, Status, open_link
+from ethosc.deploy.link import BoardError, Command, Status, open_link
 from ethosc.runtime import LoadedModel, read_program
 
 pytestmark = qemu.needs_tools
@@ -198,16 +198,31 @@ def test_wrong_bytes_are_found_and_explained(first_wrong_run, self_test, built):
 def test_each_fault_of_the_npu_is_named_and_the_board_recovers(built):
     firmware = built("cnn")
     with firmware.board() as (url, npu):
-        npu.hangs = True
-        assert "the NPU hangs" in firmware.validate(url, "--timeout", 2, status=1).stderr
-        npu.hangs, npu.mailbox["interrupts"] = False, False
-        assert "never got its interrupt" in firmware.validate(url, "--timeout", 2, status=1).stderr
-        npu.status, npu.mailbox["interrupts"] = qemu.BUS_ERROR, True
+        npu.status = qemu.BUS_ERROR
         assert "met a bus error" in firmware.validate(url, status=1).stderr
         npu.status, npu.mailbox["log2_macs"] = qemu.DONE, 8
         assert "compiled for an ethos-u55-128" in firmware.validate(url, status=1).stderr
-        npu.mailbox["log2_macs"] = 7
+        npu.hangs, npu.mailbox["log2_macs"] = True, 7
+        assert "the NPU hangs" in firmware.validate(url, "--timeout", 2, status=1).stderr
+        npu.hangs, npu.mailbox["interrupts"] = False, False
+        assert "never got its interrupt" in firmware.validate(url, "--timeout", 2, status=1).stderr
+        npu.mailbox["interrupts"] = True
         assert "equal to the simulator's" in firmware.validate(url).stdout
+
+
+def test_a_line_that_dies_or_turns_to_noise_during_a_run(built):
+    firmware, alter = built("cnn"), None
+    with firmware.board() as (url, _), qemu.relayed(url, lambda *x: alter(*x)) as line:
+        for fault, words in (qemu.noise(1), "stopped answering"), (garbling, "too noisy"):
+            alter = qemu.noise(0)
+            with connect(firmware.compiled, line, 115_200, 30) as board:
+                alter, board._line.timeout = fault, 1
+                with pytest.raises(BoardError, match=words):
+                    board.run([np.zeros((1, 3, 16, 16), np.int8)])
+
+
+def garbling(data, is_to_board):
+    return data if is_to_board else data.replace(b"\0", b"\1")
 
 
 def test_the_firmware_says_that_it_restarted_and_keeps_within_its_tensors(built):

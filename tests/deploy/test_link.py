@@ -21,7 +21,7 @@ def compiled(tmp_path_factory):
 
 
 def failure(compiled, port):
-    with pytest.raises(ethosc.Error) as raised, connect(compiled, port, 115_200, 0.5):
+    with pytest.raises(ethosc.Error) as raised, connect(compiled, port, 115_200, 1):
         pass
     return str(raised.value)
 
@@ -53,7 +53,7 @@ def garbled(connection, stop):
 @pytest.mark.parametrize(
     ("peer", "words"),
     [
-        (silent, "nothing answered on socket://127.0.0.1:\\d+ in 0.5 s"),
+        (silent, "nothing answered on socket://127.0.0.1:\\d+ in 1 s"),
         (closing, "the connection to .* was lost"),
         (echoing, "no intact reply.*other firmware"),
         (printing, "Hello from the demo.*other firmware"),

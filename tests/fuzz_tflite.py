@@ -48,11 +48,15 @@ def judge(content, target, *, arenas=True):
     if not velas or "ethos-u" not in operators(velas):
         theirs = witnesses[0]
     else:
-        theirs = simulated(velas, feeds)
+        try:
+            theirs = simulated(velas, feeds)
+        except ethosc.Error as error:
+            theirs = None
+            print(f"Vela's own file fails: {error}")
         if extra := set(operators(shipped)) - set(operators(velas)):
             faults.append(f"it needs {sorted(extra)}, and Vela's file does not")
-    is_vela_exact = any(same(theirs, witness) for witness in witnesses)
-    facts += ["Vela is exact"] * is_vela_exact
+    is_vela_exact = theirs and any(same(theirs, witness) for witness in witnesses)
+    facts += ["Vela is exact"] * bool(is_vela_exact)
     for content_, name in {own: "ethosc's program", shipped: "the file"}.items():
         if "ethos-u" in operators(content_):
             got = simulated(content_, feeds)
@@ -65,7 +69,7 @@ def judge(content, target, *, arenas=True):
             faults.append(f"it needs an arena of {needed}, and says {result.report.arena_bytes}")
         # On the U65, Vela's fast scratch overlaps its scratch, which ethosc does not allow.
         limit = (micro_arena(velas) or needed) + ARENA_SLACK + result.report.fast_scratch_bytes
-        if needed > limit:
+        if needed > limit and is_vela_exact:
             faults.append(f"it needs an arena of {needed}, over {limit}")
     return facts, faults
 

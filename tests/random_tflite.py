@@ -200,6 +200,16 @@ def softmax(net, name, x):
     return net.op(name, x, options={"beta": net.pick(1.0, 1.0, 0.5)}, **net.probability())
 
 
+@step("LOG_SOFTMAX", dtypes=["int8"])
+def log_softmax(net, name, x):
+    return net.op(name, x, scale=1 / 16, zero_point=127)
+
+
+@step("L2_NORMALIZATION", dtypes=BYTES)
+def l2_normalize(net, name, x):
+    return net.op(name, x, table="l2norm", scale=1 / 128, zero_point=0)
+
+
 @step("MAX_POOL_2D", "AVERAGE_POOL_2D", image=True)
 def pool(net, name, x):
     kernel, options = _window(net, x, net.pick(2, 3, 8))

@@ -76,17 +76,22 @@ def micro_arena(content):
     content = pack(model)
 
     def fits(size):
-        return in_child(lambda: bool(_interpreter(content, size)))
+        try:
+            return bool(_interpreter(content, size))
+        except RuntimeError:
+            return False
 
-    low, high = 0, 4096
-    while not fits(high):
-        if high > 1 << 24:
+    def least():
+        # It crashes if it has no room even for its allocator.
+        low, high = 1024, 1 << 24
+        if not fits(high):
             return None
-        low, high = high, 4 * high
-    while high - low > 64:
-        middle = (low + high) // 2
-        low, high = (low, middle) if fits(middle) else (middle, high)
-    return high
+        while high - low > 16:
+            middle = (low + high) // 2
+            low, high = (low, middle) if fits(middle) else (middle, high)
+        return high
+
+    return in_child(least)
 
 
 def run_vela(content, target="ethos-u55-128"):

@@ -105,3 +105,28 @@ def test_an_embeddings_indices_are_not_taken_for_what_reuses_their_memory():
 )
 def test_a_file_can_name_only_ops_that_write_to_its_tensors(name):
     assert torch_kernels.find(*name.split(".")) is None
+
+
+SORTING = {
+    "sort": lambda x: x.sort(-1, descending=True).values,
+    "argsort": lambda x: x.gather(1, x.argsort(-1)),
+    "median": lambda x: x.median(-1).values + x.median(),
+    "kthvalue": lambda x: x.kthvalue(3, keepdim=True).values,
+}
+
+
+@pytest.mark.filterwarnings("ignore::ethosc.CompileWarning")
+@pytest.mark.parametrize("name", SORTING)
+def test_sorting_needs_only_kernels_that_executorch_has(name):
+    model, samples = Fn(lambda x: SORTING[name](x.tanh())), list(torch.randn(8, 2, 10))
+    pte = ethosc.compile(model, samples, precision="int16").pte
+    assert not {"aten::sort", "aten::median", "aten::kthvalue"} & {*read_program(pte).cpu_operators}
+    (actual,) = ethosc.simulate(pte, [samples[0].numpy()])
+    np.testing.assert_allclose(actual, model(samples[0]), atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::ethosc.CompileWarning")
+def test_a_kernel_that_executorch_lacks_is_refused_by_name():
+    result = ethosc.compile(Fn(lambda x: x.tanh().cummax(1).values), list(torch.randn(8, 2, 10)))
+    with pytest.raises(ethosc.Error, match="cummax"):
+        result.pte  # noqa: B018

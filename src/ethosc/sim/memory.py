@@ -29,6 +29,10 @@ def region_name(region: int) -> str:
     return _NAMES.get(region, f"region{region}")
 
 
+class UndefinedRead(SimulationError):
+    """An operation reads a byte that nothing has written."""
+
+
 class ByteRange(NamedTuple):
     """Consecutive bytes."""
 
@@ -76,6 +80,9 @@ class Region(NamedTuple):
     def undefined(cls, size: int) -> Region:
         return cls(np.zeros(size, np.uint8), np.ones(size, np.uint8))
 
+    def copy(self) -> Region:
+        return Region(self.data.copy(), self.unwritten.copy())
+
     def part(self, start: int, length: int) -> Region:
         return Region(self.data[start : start + length], self.unwritten[start : start + length])
 
@@ -105,7 +112,7 @@ class Memory:
             if np.count_nonzero(unwritten):
                 first = np.argwhere(unwritten)[0]
                 where = ByteRange(block.region, block.address + int(first @ block.strides), 1)
-                raise SimulationError(f"it reads {where}, which holds no written value")
+                raise UndefinedRead(f"it reads {where}, which holds no written value")
         return values
 
     def write(
@@ -132,6 +139,12 @@ class Memory:
         self._view(self._data, destination)[...] = self._view(self._data, origin)
         unwritten = 0 if source.region == CONSTANTS else self._view(self._unwritten, origin)
         self._view(self._unwritten, destination)[...] = unwritten
+
+    def fill_undefined(self, byte: int) -> None:
+        """As on a device, where every byte holds something. Tables must still be loaded."""
+        for region in self._unwritten.keys() - {SHRAM}:
+            self._data[region][self._unwritten[region] > 0] = byte
+            self._unwritten[region].fill(0)
 
     def forget(self, region: int) -> None:
         self._unwritten[region].fill(1)

@@ -11,7 +11,7 @@ from ethosc.errors import InputError, SimulationError
 from ethosc.formats.payload import FAST_SCRATCH, INPUTS, OUTPUTS, SCRATCH, Payload, Slot
 from ethosc.sim.decoder import decode
 from ethosc.sim.kernels import KernelCache, round_up
-from ethosc.sim.memory import SHRAM, ByteRange, Memory, Region
+from ethosc.sim.memory import SHRAM, ByteRange, Memory, Region, UndefinedRead
 from ethosc.sim.operation import Machine, Operation
 from ethosc.sim.ordering import require_no_race
 
@@ -51,10 +51,22 @@ class Simulator:
     def run_in(self, scratch: Region, finished: Sequence[Slot]) -> None:
         """Run on a scratch that holds the inputs, and outlives the call. Afterwards, each of the
         `finished` outputs must be whole."""
+        before = scratch.copy()
         with self._memory(scratch) as memory:
-            self._execute(memory, None)
+            try:
+                self._execute(memory, None)
+            except UndefinedRead:
+                # Vela may copy bytes that it replaces later. What depends on them stays undefined.
+                first, second = (self._run_filled(before.copy(), byte) for byte in (0x55, 0xAA))
+                scratch.data[:], scratch.unwritten[:] = first, first != second
             for slot in finished:
                 _collect(self.payload.outputs.index(slot), slot, memory)
+
+    def _run_filled(self, scratch: Region, byte: int) -> np.ndarray:
+        with self._memory(scratch) as memory:
+            memory.fill_undefined(byte)
+            self._execute(memory, None)
+        return scratch.data
 
     @contextlib.contextmanager
     def _memory(self, scratch: Region | None = None) -> Iterator[Memory]:
@@ -113,7 +125,7 @@ def _execute(operation: Operation, machine: Machine) -> np.ndarray | None:
     try:
         return operation.work.execute(machine)
     except SimulationError as error:
-        raise SimulationError(f"{operation.place}: {error}\n  {operation.work}") from None
+        raise type(error)(f"{operation.place}: {error}\n  {operation.work}") from None
 
 
 def _span(slot: Slot) -> ByteRange:

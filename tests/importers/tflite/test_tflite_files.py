@@ -6,8 +6,10 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from fuzz_importers import attempt, originals
 from sample_files import sample
+from tflite_micro_runtime import run_micro
 from tflite_models import pack, unpack
 from tflite_nets import WEIGHT_SCALE, Net, Reference, excited, operators, ports
+from tflite_state import with_lstm, with_narrow_svdf, with_resource_variable, with_svdf
 from tosa_graphs import U65_512, vela
 from witness import U55, U85, sqnr
 
@@ -108,67 +110,22 @@ def test_a_custom_operator_keeps_its_options():
     assert "zeros stand for its results" in " ".join(result.report.notes)
 
 
-def with_resource_variable():
-    net = Net()
-    start, main = net.subgraph(), net.graph
-
-    def handle():
-        options = {"container": "", "sharedName": "window"}
-        return net.op("VAR_HANDLE", dtype="resource", options=options)
-
-    net.graph = start
-    net.op(
-        "ASSIGN_VARIABLE", handle(), net.constant(np.full((1, 12), 40), "int8", 0.05, 3), count=0
-    )
-    net.graph = main
-    net.op("CALL_ONCE", count=0, options={"initSubgraphIndex": 1})
-    old = net.op("READ_VARIABLE", variable := handle(), shape=(1, 12))
-    window = net.op("CONCATENATION", old, net.input(1, 4), shape=(1, 16), options={"axis": 1})
-    net.op(
-        "ASSIGN_VARIABLE",
-        variable,
-        net.op("SLICE", window, [0, 4], [1, 12], shape=(1, 12)),
-        count=0,
-    )
-    return net.finish(net.dense(window, 16, 6, shape=(1, 6)), infer=False)
-
-
-def with_lstm():
-    net, units = Net(), 8
-    x = net.input(1, 3, 5)
-    weights = [net.weights(units, size) for size in (5, units) for _ in range(4)]
-    biases = [net.bias(x, each, units) for each in weights[:4]]
-    unit = {"scale": 1 / 128, "zero_point": 0}
-    state = net.variable(1, units, **unit), net.variable(1, units, dtype="int16", scale=1 / 16)
-    operands = x, *weights, *[-1] * 3, *biases, -1, -1, *state, *[-1] * 4
-    options = {"fusedActivationFunction": 4, "cellClip": 10.0}
-    y = net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, options=options, **unit)
-    net.graph.operators[-1].intermediates = [net.tensor((0,), **unit) for _ in range(5)]
-    return net.finish(y)
-
-
-def with_svdf():
-    net = Net()
-    x, state = net.input(1, 6), net.variable(1, 8 * 5, dtype="int16", scale=0.1)
-    taps = net.constant(net.random.integers(-9000, 9000, (8, 5)), "int16", 5e-5)
-    bias = net.constant(net.random.integers(-(10**7), 10**7, 4), "int32", 5e-5 * 0.1 / 256)
-    options = {"rank": 2, "fusedActivationFunction": 1}
-    return net.finish(
-        net.op("SVDF", x, net.weights(8, 6), taps, bias, state, options=options, scale=0.03)
-    )
-
-
 @pytest.mark.parametrize("target", [U55, U85])
-@pytest.mark.parametrize("make", [with_resource_variable, with_lstm, with_svdf])
+@pytest.mark.parametrize("make", [with_resource_variable, with_lstm, with_svdf, with_narrow_svdf])
 def test_state_follows_the_original_from_call_to_call(make, target):
     content = make()
     result = ethosc.compile(content, target=target)
     assert result.report.fully_delegated and ports(result.tflite) == ports(content)
-    for compiled in result.tflite, result.pte:
-        ((wanted, actual),) = played(content, compiled, 30)
-        assert nearness(wanted, actual) > 28
-    forgetful = [Reference(content).run(Reference(content).noise(n))[0] for n in range(30)]
-    assert nearness(wanted, np.array(forgetful, float)) < 20
+    shape = ports(content)[0][0][2]
+    feeds = np.random.default_rng(0).integers(-60, 60, (30, 1, *shape), np.int8)
+    feeds = list(map(list, feeds))
+    wanted = np.array(run_micro(content, feeds))
+    for compiled in result.tflite, result._artifact.files.tflite, result.pte:
+        loaded = LoadedModel(compiled)
+        for _ in range(2):
+            np.testing.assert_array_equal([loaded.run(feed) for feed in feeds], wanted)
+            loaded.reset()
+    assert not np.array_equal(run_micro(content, feeds[-1:])[0], wanted[-1])
 
 
 def test_a_compiled_file_is_refused_as_such():

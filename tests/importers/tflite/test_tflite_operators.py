@@ -1,7 +1,8 @@
-"""Each builtin alone, compiled and simulated, against LiteRT's reference kernels."""
+"""Each builtin alone, compiled and simulated, against TFLite's reference kernels."""
 
 import numpy as np
 import pytest
+from tflite_micro_runtime import run_micro
 from tflite_nets import SCALE, Net, Reference, operators, ports
 from witness import U55, U85
 
@@ -43,6 +44,32 @@ def transposed(net):
     x, weights = net.input(*IMAGE), net.weights(5, 3, 3, 4, axis=0)
     operands = [1, 12, 16, 5], weights, x, net.bias(x, weights, 5)
     return net.op("TRANSPOSE_CONV", *operands, options={"strideH": 2, "strideW": 2})
+
+
+def wide_weights(net):
+    """They reach -128 in int8. In uint8 they pass int8's range once their zero point is off."""
+    is_unsigned = net.dtype == "uint8"
+    levels = net.random.integers(-128, 128, (5, 3, 3, 4)) + 128 * is_unsigned
+    levels[0, 0, 0, :2] = levels.min(), levels.max()
+    x, weights = net.input(*IMAGE), net.constant(levels, net.dtype, 0.002, 90 * is_unsigned)
+    return net.op(
+        "CONV_2D", x, weights, net.bias(x, weights, 5), options={"strideH": 1, "strideW": 1}
+    )
+
+
+def swish(net):
+    x = net.input(1, 256)
+    return net.op("MUL", x, net.op("LOGISTIC", x, **PROBABILITY), scale=0.03)
+
+
+def through_floats(net):
+    x = net.op("DEQUANTIZE", net.input(1, 256), dtype="float32")
+    return net.op("QUANTIZE", net.op("SQUARE", x, dtype="float32"), scale=0.07)
+
+
+def gather_in_batches(net):
+    indices = net.constant([[2, 0, 1], [4, 4, 3]])
+    return net.op("GATHER", net.input(2, 5, 6), indices, options={"axis": 1, "batchDims": 1})
 
 
 def prelu(net):
@@ -87,6 +114,17 @@ CASES = {
     },
     "CONV_2D": lambda net: net.conv(net.input(*IMAGE), 4, 6, stride=2),
     "CONV_2D dilated": lambda net: net.conv(net.input(*IMAGE), 4, 6, dilationHFactor=2, padding=1),
+    "CONV_2D with wide weights": wide_weights,
+    "swish": swish,
+    "through floats": through_floats,
+    "GATHER in batches": gather_in_batches,
+    "ARG_MAX int64": one("ARG_MAX", [3], dtype="int64", options={"outputType": 4}),
+    "BILINEAR alignCorners 4": one("RESIZE_BILINEAR", [21, 29], options={"alignCorners": True}),
+    "BILINEAR by 3": one("RESIZE_BILINEAR", [18, 24], options={"halfPixelCenters": True}),
+    "LOGISTIC int16": one("LOGISTIC", scale=1 / 128, zero_point=0),
+    "SOFTMAX int16": one("SOFTMAX", options={"beta": 1.0}, **UNIT),
+    "SOFTMAX of two": one("SOFTMAX", shape=(300, 2), options={"beta": 0.4}, **PROBABILITY),
+    "SOFTMAX of many": one("SOFTMAX", shape=(2, 1001), options={"beta": 2.0}, **PROBABILITY),
     "DEPTHWISE_CONV_2D": depthwise,
     "TRANSPOSE_CONV": transposed,
     "FULLY_CONNECTED": lambda net: net.dense(net.input(*IMAGE), 32, 7),
@@ -123,39 +161,53 @@ CASES = {
     "SPACE_TO_BATCH_ND": one("SPACE_TO_BATCH_ND", [2, 3], [[0, 0], [1, 0]]),
     "BATCH_TO_SPACE_ND": one("BATCH_TO_SPACE_ND", [2, 2], [[0, 1], [1, 0]], shape=(4, 3, 3, 2)),
 }
+ROUNDING = [
+    "ADD", "MUL", "SQUARED_DIFFERENCE", "HARD_SWISH", "LESS", "MEAN", "AVERAGE 3 2 0",
+    "BILINEAR halfPixelCenters", "CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL",
+    "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "PRELU",
+]  # fmt: skip
+UINT8 = [
+    "CONV_2D", "CONV_2D with wide weights", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "MEAN",
+    "AVERAGE 3 2 0", "BILINEAR alignCorners 4", "SOFTMAX", "L2_NORMALIZATION",
+]  # fmt: skip
+INT16 = [
+    "CONV_2D", "FULLY_CONNECTED", "ADD", "MUL", "MAX 3 2 0", "AVERAGE 3 2 0", "MEAN", "REDUCE_MIN",
+    "LEAKY_RELU", "ABS", "LOG", "TANH", "LOGISTIC int16", "SOFTMAX int16", "BILINEAR ",
+]  # fmt: skip
 
 
-def check(name, dtype="int8", target=U55, levels=1):
+def check(name, dtype="int8", target=U55, exact=True, levels=0):
+    """Of ethosc's own program, even where Vela's file would ship in its place."""
     net = Net(dtype)
     content = net.finish(*np.ravel(CASES[name](net)).tolist())
-    result, reference = ethosc.compile(content, target=target), Reference(content)
-    assert operators(result.tflite) == ["ethos-u"], result.report.fallbacks
-    assert ports(result.tflite) == ports(content)
-    inputs = reference.noise(1)
-    for actual, wanted in zip(
-        ethosc.simulate(result.tflite, inputs), reference.run(inputs), strict=True
-    ):
+    result, reference = ethosc.compile(content, target=target, exact=exact), Reference(content)
+    own, inputs = result._artifact.files.tflite, reference.noise(1)
+    assert operators(own) == ["ethos-u"], result.report.fallbacks
+    assert ports(own) == ports(content)
+    # LiteRT rounds a signed dense layer once, and TFLite Micro twice.
+    is_disputed = name == "FULLY_CONNECTED" and dtype != "uint8"
+    witnessed = run_micro(content, [inputs])[0] if is_disputed else reference.run(inputs)
+    for actual, wanted in zip(ethosc.simulate(own, inputs), witnessed, strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
-        is_exact = wanted.dtype in (bool, np.int32)
-        assert np.abs(actual.astype(int) - wanted).max() <= (0 if is_exact else levels)
+        allowed = 0 if wanted.dtype in (bool, np.int32, np.int64) else levels
+        assert np.abs(actual.astype(int) - wanted).max() <= allowed
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_int8_is_within_one_level(name):
+def test_int8_gives_the_kernels_bytes(name):
     check(name, target=U85 if len(name) % 3 == 0 else U55)
 
 
-@pytest.mark.parametrize("target", [U55, U85])
-@pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"])
-def test_convolutions_round_as_the_reference_kernels_do(name, target):
-    check(name, target=target, levels=0)
+@pytest.mark.parametrize("name", ROUNDING)
+def test_int8_is_within_one_level_if_it_need_not_be_exact(name):
+    check(name, target=U55 if len(name) % 3 == 0 else U85, exact=False, levels=1)
 
 
-@pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "MEAN", "AVERAGE 3 2 0"])
-def test_uint8_with_weights_that_have_a_zero_point(name):
+@pytest.mark.parametrize("name", UINT8)
+def test_uint8_gives_the_kernels_bytes(name):
     check(name, "uint8")
 
 
-@pytest.mark.parametrize("name", ["CONV_2D", "FULLY_CONNECTED", "MUL", "MAX 3 2 0", "LEAKY_RELU"])
-def test_int16_activations(name):
-    check(name, "int16", levels=2)
+@pytest.mark.parametrize("name", INT16)
+def test_int16_gives_the_kernels_bytes(name):
+    check(name, "int16", U85 if len(name) % 3 == 0 else U55)

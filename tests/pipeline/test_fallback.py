@@ -32,7 +32,7 @@ def test_the_user_is_told_which_where_and_why():
     assert not result.report.fully_delegated
     program = read_program(result.pte)
     assert len(program.npu_calls) == 2
-    assert any("sort" in name for name in program.cpu_operators)
+    assert any("topk" in name for name in program.cpu_operators)
     assert ethosc.validate(with_sort(), result, samples_for((2, 8))).worst_sqnr_db > 30
     with pytest.raises(ethosc.Error, match="sort in 2"):
         _ = result.tflite

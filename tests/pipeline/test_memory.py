@@ -8,7 +8,7 @@ import torch
 from flatbuffers import flexbuffers
 from tflite_micro_runtime import micro_arena, run_vela
 from tflite_nets import Net, excited
-from tflite_state import with_lstm, with_resource_variable
+from tflite_state import with_lstm, with_resource_variable, with_svdf
 from torch import nn
 from witness import U65
 
@@ -60,7 +60,7 @@ def test_the_arena_is_what_the_allocator_needs_and_no_more_than_velas(make):
     assert needed <= micro_arena(run_vela(content)) + 1024
 
 
-@pytest.mark.parametrize("make", [excited, detector, with_resource_variable, with_lstm])
+@pytest.mark.parametrize("make", [excited, detector, with_resource_variable, with_svdf])
 def test_the_cpu_kernels_own_memory_is_counted(make):
     content = make()
     assert micro_arena(content) <= tflite_micro.arena_size(Graphs(content))

@@ -56,7 +56,7 @@ def test_ops_on_the_cpu_give_pytorchs_results(function, tmp_path):
 
     np.save(tmp_path / "x.npy", x.numpy())
     runner, saved = CliRunner(), tmp_path / "y.npz"
-    assert "aten::sort" in runner.invoke(app, ["inspect", str(file)]).stdout
+    assert "aten::topk" in runner.invoke(app, ["inspect", str(file)]).stdout
     runner.invoke(app, ["run", str(file), "-i", str(tmp_path / "x.npy"), "-o", str(saved)])
     np.testing.assert_equal(list(np.load(saved).values())[:3], outputs)
 

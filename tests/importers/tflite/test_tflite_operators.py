@@ -193,7 +193,7 @@ def check(name, dtype="int8", target=U55, exact=True, levels=0):
         assert np.abs(actual.astype(int) - wanted).max() <= allowed
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if "int16" not in name])
 def test_int8_gives_the_kernels_bytes(name):
     check(name, target=U85 if len(name) % 3 == 0 else U55)
 

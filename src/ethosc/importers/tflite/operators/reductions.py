@@ -24,7 +24,11 @@ def _keeps_axes(node: TfliteNode) -> bool:
 
 @converts(*_REDUCTIONS)
 def reduce(node: TfliteNode, x: Any, axes: Any) -> Any:
-    return call(_REDUCTIONS[node.name], x, _axes(x, axes), _keeps_axes(node)) if axes.numel() else x
+    if not axes.numel():
+        return x
+    # PyTorch would widen a sum of integers.
+    types = {"dtype": x.dtype} if node.name == "SUM" and x.dtype is torch.int32 else {}
+    return call(_REDUCTIONS[node.name], x, _axes(x, axes), _keeps_axes(node), **types)
 
 
 @converts("REDUCE_PROD")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -143,7 +144,9 @@ def _tied_state(program: Program) -> list[tuple[Endpoint, Endpoint, bytes]]:
     for tie in metadata.state:
         given, made = inputs.get(tie.input), outputs.get(tie.output)
         if tie.initial is not None and given and made:
-            if given.tensor != made.tensor or given.tensor.nbytes != len(tie.initial):
+            # The two may lie at different places in the arena.
+            is_alike = replace(given.tensor, location=made.tensor.location) == made.tensor
+            if not is_alike or given.tensor.nbytes != len(tie.initial):
                 raise InputError(f"the file's state {tie.input!r} does not match its tensors")
             found.append((given, made, tie.initial))
     return found

@@ -47,8 +47,8 @@ static struct detection decode(const int8_t *scores, const int8_t *sides, int in
     return box;
 }
 
-/* The camera has written RGB bytes at arena + DETECTOR_INPUT0_OFFSET. Returns how many objects
- * were found, best first, or -1 if the NPU failed. */
+/* The camera has written RGB bytes, less 128, at arena + DETECTOR_INPUT0_OFFSET. Returns how many
+ * objects were found, best first, or -1 if the NPU failed. */
 int detect(struct ethosu_driver *driver, uint8_t *arena, struct detection *found, int capacity) {
     int8_t *scores = (int8_t *)(arena + DETECTOR_OUTPUT0_OFFSET);
     const int8_t *sides = (const int8_t *)(arena + DETECTOR_OUTPUT1_OFFSET);

@@ -30,10 +30,9 @@ class Detector(nn.Module):
             )
         self.scores, self.sides = nn.Conv2d(32, CLASSES, 1), nn.Conv2d(32, 4, 1)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, image: Tensor) -> Tensor:
         features = self.body(image)
-        # Two outputs, so that each has its own scale. Joined, pixels would crowd out the scores.
-        return self.scores(features).sigmoid(), self.sides(features) * STRIDE
+        return torch.cat([self.scores(features).sigmoid(), self.sides(features) * STRIDE], 1)
 
 
 def scene() -> tuple[Tensor, list[tuple[int, list[int]]]]:
@@ -75,7 +74,7 @@ def train(steps: int = 300) -> Detector:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=steps)
     for batch in torch.randint(len(images), (steps, 16)):
-        found, distances = model(images[batch])
+        found, distances = model(images[batch]).split([CLASSES, 4], 1)
         errors = (distances - sides[batch]).abs() * scores[batch].amax(1, keepdim=True)
         optimizer.zero_grad()
         (functional.binary_cross_entropy(found, scores[batch]) + errors.mean() / 2).backward()
@@ -94,7 +93,9 @@ def main(folder: Path) -> None:
         io="int8",
         input_layout="nhwc",
         output_layout="nhwc",
-        pixels=True,
+        # In one int8 tensor, distances in pixels would leave the scores only a few levels.
+        split_outputs=True,
+        pixels="int8",
         mean=MEAN,
         std=STD,
         require_npu=True,

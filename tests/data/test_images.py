@@ -88,3 +88,22 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
     (tmp_path / "a.pgm").write_bytes(b"P5 10000 9000 255 ")
     with pytest.raises(InputError, match="limit"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_picture_is_letterboxed_or_stretched(tmp_path, as_array):
+    halves = np.zeros((20, 60, 3), np.uint8)
+    halves[:, 20:] = 255
+    Image.fromarray(halves).save(tmp_path / "a.png")
+    source = halves[None] if as_array else tmp_path
+    boxed, stretched = (
+        read(source, (1, 9, 12, 3), resize=x)[..., 0] for x in ("letterbox", "stretch")
+    )
+    np.testing.assert_allclose(boxed[:, 0] * 255, [114] * 2 + [0] * 4 + [114] * 3, atol=1e-3)
+    np.testing.assert_array_equal(boxed[2:6], stretched[:4])
+    np.testing.assert_array_equal(stretched[:, [2, 5]], [[0, 1]] * 9)
+
+
+def test_a_picture_of_the_right_size_fills_a_flat_input(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    np.testing.assert_allclose(read(tmp_path, (1, RGB.size)), RGB.ravel() / 255, atol=1e-6)

@@ -1,6 +1,7 @@
 """Sound files and tables give the samples that the same values give as arrays."""
 
 import json
+import tracemalloc
 import wave
 
 import numpy as np
@@ -205,3 +206,108 @@ def test_the_command_line_takes_a_table_with_labels(tmp_path, monkeypatch):
         assert result.exit_code == 0, result.output
     (error,) = json.loads(result.stdout)["errors"]
     assert (error["reference_accuracy"], error["sqnr_db"] > 35) == (1, True)
+
+
+PRINTED = {
+    "lists": "".join(f"{row}\n" for row in READINGS),
+    "tuples": "".join(f"{tuple(row)},\n" for row in READINGS),
+    "an array": np.array2string(np.array(READINGS), suppress_small=True),
+    "numbered headings": "1,2,3\n" + BODY,
+    "frequencies as headings": "125,250,1000\n" + BODY,
+    "rising times": "".join(
+        f"{t},{x}\n" for t, x in zip(["uptime_ms", 0, 16, 32, 48], CLEAN.split(), strict=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", PRINTED)
+def test_a_printed_or_logged_table_gives_what_the_clean_one_gives(tmp_path, form):
+    (path := tmp_path / "a.csv").write_text(PRINTED[form])
+    assert read(path, (1, 3))[0].tolist() == READINGS
+
+
+def test_a_time_is_never_a_channel_and_a_temperature_is(tmp_path):
+    (path := tmp_path / "a.csv").write_text(with_column("timestamp", "16"))
+    with pytest.raises(InputError, match="3 columns of readings"):
+        read(path, (1, 4))
+    path.write_text(CLEAN.replace("x", "T"))
+    assert read(path, (1, 3))[0].tolist() == READINGS
+
+
+def test_numbers_with_text_around_them_are_not_dropped(tmp_path):
+    (path := tmp_path / "a.csv").write_text("x=0.5,1,2\nx=1.5,3,4\n")
+    with pytest.raises(InputError, match="text around its numbers"):
+        read(path, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("last", "count"), [("average,2.5,9", 4), ("average,2.0,4.0", 3), ("Total,6,12", 3)]
+)
+def test_a_last_row_named_average_is_a_total_only_if_its_figures_are(tmp_path, last, count):
+    (path := tmp_path / "a.csv").write_text(f"grade,a,b\ngood,1,3\npoor,2,4\ngood,3,5\n{last}\n")
+    assert len(read(path, (1, 2))[0]) == count
+
+
+@pytest.mark.parametrize(
+    ("names", "table"),
+    [
+        ("b a c", "image_id,label\nb,0\na,1\nc,2"),
+        ("b a c", "id,label\nB.WAV,0\nA.WAV,1\nC.WAV,2\nunused,9"),
+        ("b a c", "b,0\na,1\nc,2"),
+        ("b a c", ",clip,label\n0,/data/val/b.wav,0\n1,C:\\val\\a.wav,1\n2,c,2"),
+        ("0030 0010 0020", "id,target\n30,0\n10,1\n20,2"),
+        ("y/1 x/1 x/2", "path,class\nset/y/1.wav,0\nset/x/1.wav,1\nset/x/2.wav,2"),
+    ],
+)
+def test_labels_follow_any_column_that_names_the_files(tmp_path, names, table):
+    """Each sound's level says which label is its own."""
+    for label, name in enumerate(names.split()):
+        (tmp_path / "clips").mkdir(exist_ok=True)
+        write_wav(tmp_path / "clips" / f"{name}.wav", np.full((8, 1), label))
+    (labels := tmp_path / "truth.csv").write_text(table)
+    frames, found = read(tmp_path / "clips", (1, 8), dtype=torch.int16, labels=labels)
+    assert found == frames[:, 0].tolist() != [0, 1, 2]
+
+
+def test_names_that_match_no_file_are_not_taken_in_order(tmp_path):
+    for name in "ab":
+        write_wav(tmp_path / "clips" / f"{name}.wav", PCM)
+    (labels := tmp_path / "truth.csv").write_text("id,label\nc,0\nd,1")
+    with pytest.raises(InputError, match=r"a\.wav is not among them"):
+        read(tmp_path / "clips", (1, 8), labels=labels)
+
+
+def test_a_stray_file_does_not_displace_sounds(tmp_path):
+    for name in "ab":
+        write_wav(tmp_path / f"{name}.wav", PCM[:8, :1])
+    np.save(tmp_path / "mean.npy", np.zeros((1, 8)))
+    np.testing.assert_array_equal(read(tmp_path, (1, 8))[0], [PCM[:8, 0] / 32768] * 2)
+    (tmp_path / "b.wav").unlink()
+    with pytest.raises(InputError, match="as many arrays as sounds"):
+        read(tmp_path, (1, 8))
+
+
+def test_sounds_of_any_rate_are_resampled_and_scaled(tmp_path):
+    def tone(rate, hertz):
+        return 9000 * np.sin(2 * np.pi * hertz * np.arange(rate // 10) / rate)
+
+    # The second has a tone above the new Nyquist frequency, which must not fold back.
+    write_wav(tmp_path / "a.wav", tone(8000, 440).round()[:, None], rate=8000)
+    write_wav(
+        tmp_path / "b.wav", (tone(44_100, 440) + tone(44_100, 12_000)).round()[:, None], rate=44_100
+    )
+    notes = []
+    frames, _ = read(tmp_path, (1, 1600), sample_rate=16_000, std=1 / 32768, notes=notes)
+    assert all(sqnr(tone(16_000, 440)[200:-200], x[200:-200]) > 60 for x in frames)
+    assert f"a from {frames.min():.5g} to {frames.max():.5g}" in notes[-1]
+
+
+def test_a_table_takes_a_few_times_its_size_in_memory(tmp_path):
+    values = np.random.default_rng(0).normal(size=(30_000, 3))
+    np.savetxt(path := tmp_path / "a.csv", values, "%.4f", ",")
+    reader = SampleReader(path, []).read([TensorSpec("a", (1, 3), torch.float32)])
+    tracemalloc.start()
+    first, peak = next(reader), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(first.inputs[0][0], values[0], atol=1e-4)
+    assert peak < 5 * path.stat().st_size

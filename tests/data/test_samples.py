@@ -174,6 +174,7 @@ def with_value(value):
         (A * 255, ONE, {"mean": 0.5}, "outside 0..1"),
         (A, ONE, {"mean": [0.5, 0.5]}, "mean has 2 values"),
         (A, ONE, {"mean": 127.5}, "Divide mean and std by 255"),
+        (A, ONE, {"mean": 0, "std": 255}, "std is 255"),
         (A, ONE, {"std": 0}, "positive"),
     ],
 )
@@ -236,3 +237,45 @@ def test_files_are_streamed(tmp_path, suffix):
     tracemalloc.stop()
     assert count == 200
     assert peak < array.nbytes / 8
+
+
+def test_arrays_saved_one_after_another_are_all_read(tmp_path):
+    with (path := tmp_path / "x.npy").open("wb") as file:
+        for batch in A[:1], A[1:4], A[4:]:
+            np.save(file, batch)
+    assert torch.equal(read(path)[0], X)
+
+
+def test_a_test_set_is_read_by_its_usual_names(tmp_path):
+    np.savez(path := tmp_path / "set.npz", x_test=A, y_test=Y)
+    x, labels = read(path)
+    assert torch.equal(x, X) and labels == Y.tolist()
+    np.savez(path, x_train=A, y_train=Y, x_test=A, y_test=Y)
+    with pytest.raises(InputError, match="just one set"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("data", "shape"),
+    [
+        (X[:, 0, 0], (1, 1, 7)),
+        (X[:, 0, 0], (1, 7, 1)),
+        (X, (1, 105)),
+        (X[:, 0, 0, :, None], (1, 7)),
+    ],
+)
+def test_signals_need_no_channel_axis_and_frames_fill_a_flat_input(data, shape):
+    assert torch.equal(read(data, [spec(*shape)])[0].flatten(), data.flatten())
+
+
+def test_state_is_neither_normalised_nor_swapped():
+    specs = [*ONE, spec(1, 3, 5, 7, name="h")]
+    sample = next(SampleReader((X, X), [], mean=0.5, std=0.25, bgr=True).read(specs, state={1}))
+    torch.testing.assert_close(sample.inputs, ((X[:1].flip(1) - 0.5) / 0.25, X[:1]))
+
+
+def test_mean_and_std_apply_to_a_models_only_input_or_are_refused():
+    x, _ = read(EXTRA, [spec(1, 2)], mean=[5, 6], std=4)
+    torch.testing.assert_close(x, (EXTRA - torch.tensor([5, 6])) / 4)
+    with pytest.raises(InputError, match="mean and std apply to"):
+        read((EXTRA, EXTRA), [spec(1, 2), spec(1, 2, name="z")], std=4)

@@ -33,7 +33,7 @@ def test_the_firmware_finds_the_objects_in_new_frames():
     matched = present = reported = 0
     for _ in range(40):
         frame, objects = example["scene"]()
-        board.buffer("INPUT0")[...] = frame.numpy()
+        board.buffer("INPUT0")[...] = (frame.numpy() - 128).view(np.int8)
         found = np.zeros(8, DETECTION)
         address = ctypes.c_void_p(found.ctypes.data)
         found = found[: board.library.detect(board.driver, board.address, address, len(found))]

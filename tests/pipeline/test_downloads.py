@@ -250,6 +250,24 @@ def test_parts_of_one_size_and_state_stay_whole():
     assert found.worst_sqnr_db > 25
 
 
+@pytest.mark.parametrize("form", ["list", "stack", "folder"])
+def test_frames_alone_calibrate_a_model_with_state(form, tmp_path):
+    """The state grows to about five times a frame, so a range from anything else would clip it."""
+    model = model_of(
+        """g (float[N, 3, 8, 10] x, float[N, 3, 8, 10] h) => (float[N, 3, 8, 10] y) {
+        kept = Mul(h, rate) y = Add(kept, x) }""",
+        rate=np.float32(0.9),
+    )
+    for index, frame in enumerate(FRAMES):
+        Image.fromarray(frame[0]).save(tmp_path / f"{index}.png")
+    data = {"list": list(FRAMES), "stack": FRAMES, "folder": tmp_path}[form]
+    loaded = LoadedModel(ethosc.compile(model, data, state={"h": "y"}, mean=0, std=1).pte)
+    wanted = got = np.zeros((1, 3, 8, 10), np.float32)
+    for x in (FRAMES / 255).astype(np.float32).transpose(0, 1, 4, 2, 3):
+        wanted, (got,) = 0.9 * wanted + x, loaded.run([x, got])
+    assert sqnr(wanted, got) > 30
+
+
 @pytest.mark.parametrize("importer", IMPORTERS)
 @pytest.mark.parametrize(
     ("options", "message"),

@@ -87,11 +87,20 @@ class _Gru(_Cell):
         (h,), size = state, state[0].shape[-1]
         total = self.held("total", projected[0] + self.recur(h))
         gates = self.held("gates", apply(aten.sigmoid.default, total))
-        reset = self.held("reset", gates.narrow(-1, 0, size) * self.recur(h, 1))
-        mixed = self.held("mixed", reset + projected[1])
+        mixed = self.held("mixed", self.reset(gates.narrow(-1, 0, size), h) + projected[1])
         new = self.held("new", apply(aten.tanh.default, mixed))
         change = self.held("change", apply(aten.sub.Tensor, h, new))
         return (self.held("state", new + self.held("kept", gates.narrow(-1, size, size) * change)),)
+
+    def reset(self, gate: Any, h: Any) -> Any:
+        return self.held("reset", gate * self.recur(h, 1))
+
+
+class ResetFirstGru(_Gru):
+    """The GRU that resets its state before weighing it. ONNX has it, and PyTorch does not."""
+
+    def reset(self, gate: Any, h: Any) -> Any:
+        return self.recur(self.held("reset", gate * h), 1)
 
 
 class _Tanh(_Cell):
@@ -130,11 +139,16 @@ def _cell(op: Any, x: Any, state: Any, *weights: Any) -> Any:
 
 
 @expands(*_LAYERS)
-def _layer(
-    op: Any, x: Any, state: Any, weights: list[Any], has_biases: bool, layers: int, dropout: float,
-    train: bool, bidirectional: bool, batch_first: bool,
-) -> Any:  # fmt: skip
+def _layer(op: Any, *args: Any) -> Any:
     """Stacked, bidirectional or projected, with or without a state. Not packed sequences."""
+    return unrolled(_LAYERS[op], *args)
+
+
+def unrolled(
+    kind: Callable[..., _Cell], x: Any, state: Any, weights: list[Any], has_biases: bool,
+    layers: int, dropout: float, train: bool, bidirectional: bool, batch_first: bool,
+) -> Any:  # fmt: skip
+    """A layer of this kind of cell, given the arguments of `aten.gru.input`."""
     states = state if isinstance(state, list | tuple) else [state]
     directions, time = 1 + bidirectional, int(batch_first)
     count = len(weights) // (layers * directions)
@@ -146,7 +160,7 @@ def _layer(
         for backward in range(directions):
             index = layer * directions + backward
             own = weights[index * count : (index + 1) * count]
-            cell = _LAYERS[op](*(own if has_biases else [*own[:2], None, None, *own[2:]]))
+            cell = kind(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
             current = [s.narrow(0, index, 1).reshape(*s.shape[1:]) for s in states]
             projected, outputs = cell.project(x), {}
             for t in range(x.shape[time])[:: -1 if backward else 1]:

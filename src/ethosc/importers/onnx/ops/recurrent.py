@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ethosc.graph.model import Call, aten
+from ethosc.graph.expand.recurrent import ResetFirstGru, unrolled
+from ethosc.graph.model import aten
 from ethosc.importers.builder import MAX_NODES, call
-from ethosc.importers.onnx.ops.common import add, move, mul, narrow, reshape, sub
+from ethosc.importers.onnx.ops.common import move, narrow, reshape
 from ethosc.importers.onnx.registry import OnnxNode, converts, known, numbers
 from ethosc.importers.onnx.values import UnsupportedNodeError
 
@@ -52,11 +53,10 @@ def recurrent(
         first = [narrow(state, 0, index, 1) for state in states]
         backward = index == 1 or direction == "reverse"
         given = call(aten.flip.default, x, [0]) if backward else x
-        if node.op == "GRU" and not linear_before_reset:
-            y, *last = _gru_reset_first(given, first[0], *weights)
-        else:
-            state = first if node.op == "LSTM" else first[0]
-            y, *last = call(op, given, state, weights, True, 1, 0.0, False, False, False)
+        state = first if node.op == "LSTM" else first[0]
+        arguments = given, state, weights, True, 1, 0.0, False, False, False
+        resets_first = node.op == "GRU" and not linear_before_reset
+        y, *last = unrolled(ResetFirstGru, *arguments) if resets_first else call(op, *arguments)
         y = call(aten.flip.default, y, [0]) if backward else y
         results.append([reshape(y, steps, 1, batch, size), *last])
     sequences, *finals = zip(*results, strict=True)
@@ -72,31 +72,3 @@ def _layer(kind: str, activations: list[str] | None, index: int) -> Any:
     if (key := (kind, *own) if own else usual) not in _LAYERS:
         raise UnsupportedNodeError(f"the activations {', '.join(own)} are not supported")
     return _LAYERS[key]
-
-
-def _gru_reset_first(x: Any, h: Any, w: Any, r: Any, w_bias: Any, r_bias: Any) -> tuple[Any, Any]:
-    """The GRU that resets its state before weighing it, which PyTorch lacks.
-
-    As in the other cells, each value is int16 and has one range for all steps.
-    """
-    size, cell, outputs = h.shape[-1], object(), []
-
-    def held(role: str, value: Any) -> Any:
-        if isinstance(value, Call) and value.scope is None and value.group is None:
-            value.wide, value.group = True, (cell, role)
-        return value
-
-    projected = held("input", call(aten.linear.default, x, w, add(w_bias, r_bias)))
-    for_gates, for_new = narrow(r, 0, 0, 2 * size), narrow(r, 0, 2 * size, size)
-    for step in range(x.shape[0]):
-        now = narrow(projected, 0, step, 1)
-        hidden = held("hidden", call(aten.linear.default, h, for_gates, None))
-        total = held("total", add(narrow(now, 2, 0, 2 * size), hidden))
-        gates = held("gates", call(aten.sigmoid.default, total))
-        reset = held("reset", mul(narrow(gates, 2, 0, size), h))
-        weighed = held("weighed", call(aten.linear.default, reset, for_new, None))
-        mixed = held("mixed", add(narrow(now, 2, 2 * size, size), weighed))
-        new = held("new", call(aten.tanh.default, mixed))
-        kept = held("kept", mul(narrow(gates, 2, size, size), held("change", sub(h, new))))
-        outputs.append(h := held("state", add(new, kept)))
-    return call(aten.cat.default, outputs, 0), h

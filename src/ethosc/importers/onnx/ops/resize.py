@@ -46,7 +46,7 @@ def _resize(
     chosen = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in chosen]
     counts, factors = _targets(lengths, numbers(scales), numbers(sizes), keep_aspect_ratio_policy)
-    matrices = {}
+    matrices, picks = {}, {}
     for axis, length, count, factor in zip(chosen, lengths, counts, factors, strict=True):
         if count == length and factor == 1:
             continue
@@ -56,15 +56,28 @@ def _resize(
             by_direction = "ceil" if factor < 1 else "floor"
             rounding = by_direction if nearest_mode == OLD_NEAREST_MODE else nearest_mode
             nearest = _ROUNDINGS[rounding](at).clip(0, length - 1)
-            x = take(x, axis, torch.from_numpy(nearest).long())
+            picks[axis] = torch.from_numpy(nearest).long()
         else:
             stretch = min(factor, 1.0) if antialias else 1.0
             cubic = {"linear": None, "cubic": cubic_coeff_a}[mode]
             matrices[axis] = _weights(at, length, stretch, cubic, bool(exclude_outside))
     if not matrices:
-        return x
+        return _picked(x, picks)
     result = _interpolate(cast(x, torch.float32), dict(sorted(matrices.items())))
     return result if is_float(x) else cast(result, x.dtype)
+
+
+def _picked(x: Any, picks: dict[int, Tensor]) -> Any:
+    """An image whose pixels are only repeated becomes the call that PyTorch's own graph has."""
+    repeats = all(
+        torch.equal(at, torch.arange(x.shape[axis]).repeat_interleave(len(at) // x.shape[axis]))
+        for axis, at in picks.items()
+    )
+    if repeats and x.ndim == 4 and picks.keys() == {2, 3} and is_float(x):
+        return call(aten.upsample_nearest2d.default, x, [len(picks[2]), len(picks[3])])
+    for axis, at in picks.items():
+        x = take(x, axis, at)
+    return x
 
 
 def _targets(

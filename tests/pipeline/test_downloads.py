@@ -212,7 +212,8 @@ def nested(x):
 def written_in_place(x):
     """As YOLOv5 decodes its boxes."""
     y = torch.conv2d(x, torch.tensor(WEIGHT)).permute(0, 2, 3, 1).sigmoid().clone()
-    y[..., :2] = y[..., :2] * 300
+    y[..., :1] = y[..., :1] * 300
+    y[..., 1:2] = y[..., 1:2] ** 2 * 200
     return y.reshape(1, -1, 6)
 
 

@@ -21,7 +21,7 @@ from ethosc.graph.qparams import QParams
 from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait, overloads
-from ethosc.ir import INT16
+from ethosc.ir import INT16, DType
 
 # A range from data is made this many times wider, for inputs that the data did not have.
 HEADROOM = 4.0
@@ -65,32 +65,47 @@ def _moves_next(model: Model, call: Call) -> bool:
     return user is not None and user.has(Trait.SELECTS)
 
 
-def with_gaps_filled(model: Model, samples: Iterable[Sequence[Tensor]], notes: list[str]) -> Model:
-    """A gap's range comes from the samples, or else from the most that its operands allow."""
+def with_gaps_filled(
+    model: Model, samples: Iterable[Sequence[Tensor]], io: DType | None, notes: list[str]
+) -> Model:
+    """A gap's range comes from the samples, or else from the most that its operands allow.
+
+    `io` is the type that the user wants for the inputs and outputs, if there is one.
+    """
     gaps = gaps_in(model)
-    seen = dict.fromkeys(gaps, 0.0)
+    seen = dict.fromkeys(gaps, (0.0, 0.0))
     for inputs in samples:
         for call, value in model.trace(inputs):
             if call in seen and value.numel():
-                seen[call] = max(seen[call], float(value.abs().nan_to_num(0, 0).max()))
-    bounds, peaks = _bounds(model), {}
+                low, high = map(float, value.nan_to_num(0, 0, 0).aminmax())
+                seen[call] = min(seen[call][0], low), max(seen[call][1], high)
+    edges = {*model.inputs, *map(_before_moves, model.results)}
+    bounds, quants = _bounds(model), {}
     for call in gaps:
-        peak = min(max(map(abs, bounds[call])), HEADROOM * seen[call] or math.inf)
-        if math.isfinite(peak):
-            peaks[call] = peak
-    if peaks:
-        source = "the data" if any(seen.values()) else "the bounds of their operands"
+        dtype = io if io and call in edges else INT16
+        low, high = bounds[call]
+        if any(seen[call]):
+            room = HEADROOM if dtype is INT16 else 1
+            low, high = max(low, room * seen[call][0]), min(high, room * seen[call][1])
+        if math.isfinite(high - low):
+            quants[call] = QParams.covering(low, high, dtype)
+    if quants:
+        has_data = any(map(any, seen.values()))
+        source = "the data" if has_data else "bounds, which calibration data would narrow"
         notes.append(
-            f"The file gives no scale to {len(peaks)} of its tensors. They are int16, with ranges "
-            f"from {source}." + " Calibration data would narrow them." * (not any(seen.values()))
+            f"The file gives no scale to {len(quants)} of its tensors. Their ranges come from {source}."
         )
-    if len(peaks) < len(gaps):
+    if len(quants) < len(gaps):
         notes.append("Some tensors have no scale and no bounds. Give calibration data for them.")
+    return model.rewrite(
+        lambda old, call: replace(call, quant=quants[old]) if old in quants else None
+    )
 
-    def rule(old: Call, call: Call) -> Call | None:
-        return replace(call, quant=QParams.covering(0, peaks[old], INT16)) if old in peaks else None
 
-    return model.rewrite(rule)
+def _before_moves(call: Call) -> Call:
+    while call.has(Trait.SELECTS) and isinstance(call.args[0], Call):
+        call = call.args[0]
+    return call
 
 
 def _bounds(model: Model) -> dict[Call, Bounds]:
@@ -132,6 +147,9 @@ def _bounds_of(call: Call, known: dict[Call, Bounds], structure: Structure) -> B
         up, down = weight.clamp(min=0).sum(1), weight.clamp(max=0).sum(1)
         least, most = up * low + down * high + layer.bias, up * high + down * low + layer.bias
         return float(least.min()), float(most.max())
+    if call.op in (aten.log_softmax.int, aten.logsumexp.default):
+        limit = 2 * peaks[0] + math.log(call.inputs[0].numel())
+        return -limit, limit
     if call.op is aten.upsample_bicubic2d.default:
         return -2 * peaks[0], 2 * peaks[0]
     if call.op is aten.sum.dim_IntList:

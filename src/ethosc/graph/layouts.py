@@ -12,11 +12,12 @@ from ethosc.graph.model import Call, Model, aten
 from ethosc.graph.traits import Trait
 
 CHANNEL_AXES = {"nchw": 1, "nhwc": 3}
+_AXES: tuple[int, ...] = (0, 1, 2, 3)
 
 
 def input_channel_axis(model: Model, x: Call, usual: int) -> int:
     """1 or 3. Where neither a layer nor the shape tells, it is `usual`."""
-    pending, seen = deque([(x, (0, 1, 2, 3))]), {x}
+    pending, seen = deque([(x, _AXES)]), {x}
     while pending:
         call, axes = pending.popleft()
         for user in model.users[call]:
@@ -32,7 +33,7 @@ def input_channel_axis(model: Model, x: Call, usual: int) -> int:
 
 def output_channel_axis(output: Any, usual: int) -> int:
     """1 or 3. Where no layer tells, it is `usual`."""
-    pending, seen = deque([(output, (0, 1, 2, 3))] if isinstance(output, Call) else []), set()
+    pending, seen = deque([(output, _AXES)] if isinstance(output, Call) else []), set()
     while pending:
         call, axes = pending.popleft()
         if _has_channels(call) and axes[1] in (1, 3):

@@ -92,7 +92,7 @@ def prepared(
             for sample in samples:
                 spool.append(sample)
             played = replace(source, signature=source.signature.with_state(options.state)).played
-            model = with_gaps_filled(source.model, played(spool), notes)
+            model = with_gaps_filled(source.model, played(spool), options.io, notes)
             source, samples = replace(source, model=model), spool
         yield source, samples, options
 
@@ -180,13 +180,13 @@ def reopened(
         if not shapes or shapes[0][axis : axis + 1] != (sum(sizes),):
             raise InputError("the file's outputs are not parts of the model's: is it this model's?")
     source = _split(source, splits)
-    ties = {tie.input: tie.output for tie in metadata.state if tie.initial is None}
+    ties: dict[Any, Any] = {x.input: x.output for x in metadata.state if x.initial is None}
     # Arrays may be normalised already. Pictures and sounds cannot be.
     if metadata.normalisation and not reader.normalisation:
         first = reader.first(len(source.signature.arguments))
         if first and isinstance(first.value, Image.Image | Sound):
             reader.normalisation = Normalisation(*metadata.normalisation)
-    taken = with_input_format(source.model, source.signature.with_state(dict(ties)), given)
+    taken = with_input_format(source.model, source.signature.with_state(ties), given)
     signature = replace(
         source.signature, input_format=given, images=taken.images, channel_axes=taken.channel_axes,
         nhwc_outputs=metadata.nhwc_outputs, nchw_outputs=metadata.nchw_outputs,

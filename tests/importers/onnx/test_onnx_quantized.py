@@ -30,6 +30,7 @@ MIDDLES = {
     "pad": "Pad(a, pads)",
     "pad with a value": "Pad(a, pads, half)",
     "softplus": "Softplus(a)",
+    "log softmax": "LogSoftmax <axis = 1> (a)",
 }
 
 
@@ -106,6 +107,12 @@ def test_gaps_are_filled_and_the_files_scales_are_kept(data):
     body = f"""{rounded("x")} a = {conv} (xd, w) b = Add(a, xd) c = Relu(b)
     {rounded("c")} d = {conv} (cd, w) y = Transpose(d)"""
     check(marked(body), data, least=35)
+
+
+def test_an_int8_output_without_a_scale_gets_all_its_levels():
+    model = marked(f"{rounded('x')} y = Conv(xd, w)")
+    file = ethosc.compile(model, SAMPLES, io="int8").tflite
+    assert sqnr(exactly(model), ethosc.simulate(file, SAMPLES[:1])[0]) > 36
 
 
 def test_a_first_layer_in_float_needs_data():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ethosc.graph.expand.parts import narrow
 from ethosc.graph.expand.registry import expanded, expands, widened
 from ethosc.graph.expand.shapes import broadcast, cat
 from ethosc.graph.model import Call, apply, aten, describe
@@ -66,7 +67,7 @@ def _index_copy(op: Any, old: Any, dim: int, index: Any, new: Any) -> Any:
     if len(runs) > 4 or any(run[0] < size <= run[-1] for run in runs):
         return apply(aten.index_select.default, cat([old, new], dim), dim, places)
     starts = ((old, int(r[0])) if r[0] < size else (new, int(r[0]) - size) for r in runs)
-    return cat([x.narrow(dim, at, len(r)) for (x, at), r in zip(starts, runs, strict=True)], dim)
+    return cat([narrow(x, dim, at, len(r)) for (x, at), r in zip(starts, runs, strict=True)], dim)
 
 
 @expands(aten.index_put.default)

@@ -146,8 +146,8 @@ def _slice_scatter(op: Any, old: Any, new: Any, dim: int, start: Any, end: Any, 
     size = old.shape[dim]
     chosen = range(size)[start:end:step]
     if step == 1:
-        rest = old.narrow(dim, chosen.start + len(chosen), size - chosen.start - len(chosen))
-        return cat([old.narrow(dim, 0, chosen.start), new, rest], dim)
+        rest = narrow(old, dim, chosen.start + len(chosen), size - chosen.start - len(chosen))
+        return cat([narrow(old, dim, 0, chosen.start), new, rest], dim)
     indices = torch.arange(size)
     indices[start:end:step] = size + torch.arange(len(chosen))
     return apply(aten.index_select.default, cat([old, new], dim), dim, indices)

@@ -9,6 +9,7 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from onnx_models import model_of, run_original
 from PIL import Image
+from tflite_nets import Net, Reference
 from torch import nn
 from typer.testing import CliRunner
 from witness import Fn, sqnr
@@ -318,3 +319,21 @@ def test_one_command_takes_a_detector_to_a_camera_file(tmp_path, monkeypatch):
         wanted = head(torch.tensor(boxed[..., ::-1] / 255 * 4).float().permute(0, 3, 1, 2))
         given = boxed if dtype is np.uint8 else (boxed - 128).view(np.int8)
         assert sqnr(wanted[:, 2:], real_outputs("yolo.tflite", [given])[1]) > 30
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "returned"),
+    [
+        ({"bgr": True}, lambda x: x[..., ::-1], lambda y: y),
+        ({"input_layout": "nchw"}, lambda x: x.transpose(0, 3, 1, 2), lambda y: y),
+        ({"output_layout": "nchw"}, lambda x: x, lambda y: y.transpose(0, 3, 1, 2)),
+    ],
+    ids=["bgr", "input", "output"],
+)
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_quantized_tflite_takes_the_same_options(dtype, options, given, returned):
+    net = Net(dtype)
+    reference = Reference(file := net.finish(net.conv(net.input(1, 8, 10, 3), 3, 6)))
+    (x,) = reference.noise(0)
+    (got,) = ethosc.simulate(ethosc.compile(file, **options).tflite, [given(x)])
+    np.testing.assert_allclose(got.astype(int), returned(reference.run([x])[0]), atol=1)

@@ -93,7 +93,7 @@ def with_gaps_filled(
         has_data = any(map(any, seen.values()))
         source = "the data" if has_data else "bounds, which calibration data would narrow"
         notes.append(
-            f"The file gives no scale to {len(quants)} of its tensors. Their ranges come from {source}."
+            f"The file gives {len(quants)} tensors no scale. Their ranges come from {source}."
         )
     if len(quants) < len(gaps):
         notes.append("Some tensors have no scale and no bounds. Give calibration data for them.")

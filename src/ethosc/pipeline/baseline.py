@@ -16,6 +16,7 @@ from ethosc.formats import tflite_micro
 from ethosc.formats.appended import with_archive_of
 from ethosc.formats.tflite_graphs import Graph, Graphs
 from ethosc.formats.tflite_schema import OPERATOR_NAME
+from ethosc.graph.signature import InputFormat
 from ethosc.importers import Source
 from ethosc.pipeline.memory import Memory
 from ethosc.pipeline.options import Options
@@ -46,6 +47,11 @@ class Baseline:
         if not original or original.exact is None or not goal.tunes:
             return None
         if options.runtimes and Runtime.TFLITE_MICRO not in options.runtimes:
+            return None
+        # Vela's file would ignore these options, though its edges might look the same.
+        is_plain = replace(options.input_format, normalisation=None) == InputFormat()
+        is_plain &= options.output_layout == "model" and not options.quant.ranges
+        if not is_plain or source.signature.end_at or source.signature.splits:
             return None
         from ethosc.export.vela_file import finished
 

@@ -30,6 +30,7 @@ fuzz: $(VENV)/.dev
 	$(BIN)/python tests/fuzz_models.py
 	$(BIN)/python tests/fuzz_onnx.py
 	$(BIN)/python tests/fuzz_graphs.py
+	$(BIN)/python tests/fuzz_tflite.py
 	$(BIN)/python tests/fuzz_importers.py
 	$(BIN)/python tests/fuzz_readers.py --count 100000
 

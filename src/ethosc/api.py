@@ -13,6 +13,7 @@ from ethosc.data.pixels import Normalisation
 from ethosc.errors import InputError
 from ethosc.graph.signature import InputFormat
 from ethosc.importers import import_model
+from ethosc.metrics import Metric
 from ethosc.pipeline import diagnostics
 from ethosc.pipeline.feeding import prepared, reader_for
 from ethosc.pipeline.options import (
@@ -23,6 +24,7 @@ from ethosc.pipeline.options import (
     choice,
     named_ranges,
     number,
+    seconds,
 )
 from ethosc.pipeline.result import Result
 from ethosc.pipeline.stages import build
@@ -54,6 +56,9 @@ def compile(
     sram_budget: int | str | None = None,
     precision: str | Mapping[str | type, str] = "auto",
     min_sqnr: float | None = None,
+    metric: Metric | None = None,
+    min_metric: float | None = None,
+    time_budget: float | str | None = None,
     weight_loss: float | None = None,
     exact: bool = True,
     ranges: Mapping[str, Sequence[float]] | None = None,
@@ -84,6 +89,8 @@ def compile(
         raise InputError("precision's keys must be module paths, class names or classes")
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
+    if (metric is not None or min_metric is not None) and not callable(metric):
+        raise InputError(f"metric must be a function of (wanted, got), not {metric!r}")
     if state is not None and not isinstance(state, Mapping):
         raise InputError(f"state must map inputs to outputs, such as {{'h': 1}}, not {state!r}")
     options = Options(
@@ -106,6 +113,9 @@ def compile(
             number("min_sqnr", min_sqnr),
             number("weight_loss", weight_loss, least=0),
             ranges=named_ranges(ranges),
+            time_budget=seconds("time_budget", time_budget),
+            metric=metric,
+            min_metric=number("min_metric", min_metric),
         ),
         input_format=_input_format(input_layout, pixels, bgr, resize, sample_rate, mean, std),
         output_layout=choice("output_layout", output_layout, _LAYOUTS),

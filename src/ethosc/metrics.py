@@ -1,30 +1,45 @@
-"""Measures an output against its reference, a sample at a time."""
+"""Measures an output against its reference, a sample at a time, and says what counts as poor."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import SupportsFloat
+from numbers import Real
+from typing import Any, SupportsFloat
 
 import numpy as np
 
+from ethosc.errors import InputError
+
 MAX_DB = 100.0
-# Below this, the error is more than a tenth of the signal; below this, a third.
+# Below the first, the error is more than a tenth of the signal. Below the second, it is a third.
 POOR_DB, LOST_DB = 20.0, 10.0
 POOR_AGREEMENT = 0.9
-# An output of at most so many columns and elements has its columns judged one by one.
+# An output of at most this many columns and elements has its columns judged one by one.
 MAX_COLUMNS, MAX_SMALL = 16, 256
 # With fewer samples than this, neither their spread nor their median means anything.
 MIN_SAMPLES = 4
+# Values that are this many times smaller than the rest of an output are judged on their own.
+GAP = 16
+# A probability that never passes this has not been seen to detect anything.
+DORMANT = 0.1
+# A stream's error is given for up to this many stretches, each of at least this many calls.
+STRETCHES, MIN_STRETCH = 24, 8
+
+Metric = Callable[[list[np.ndarray], list[np.ndarray]], Any]
+"""A user's score for one sample, from the original's outputs and the file's. Higher is better."""
 
 
 @dataclass(frozen=True)
 class PartError:
-    """One part of an output that is a concatenation, or one column."""
+    """A slice of an output, or the end of a stream."""
 
     name: str
     sqnr_db: float
+    is_dormant: bool = False
+    """It is a probability that stayed near zero, so its SQNR says nothing."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,22 @@ class OutputError:
     lowest_sqnr_db: float | None = None
     """Of one sample, whose signal is taken as no less than the mean."""
     largest_share: float | None = None
-    """Of the signal, that one sample supplies."""
+    """The share of the signal that one sample supplies."""
+    positive_db: float | None = None
+    """The SQNR of the values above zero, if the others go much further, as logits do."""
+    over_time: tuple[tuple[int, float], ...] = ()
+    """For each stretch of a stream, the number of calls at its end, and its SQNR."""
+    is_dormant: bool = False
+    """It is a probability that stayed near zero, so its SQNR says nothing."""
+    is_measured: bool = True
+    """False if it depends on an operator that cannot be run on the host."""
+    is_state: bool = False
+    """It is fed back, and matters only through the model's other outputs."""
+
+    @property
+    def bar_db(self) -> float:
+        """A figure below this is poor."""
+        return LOST_DB if self.is_state else POOR_DB
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -69,37 +99,55 @@ def columns_of(shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     return {f"column {i}": np.indices(shape)[axis] == i for i in range(shape[axis])}
 
 
+def faint_slice(power: np.ndarray, parts: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    """The positions along one axis whose values are all `GAP` times smaller than the others'.
+
+    `power` is each element's, summed over the samples. A few positions that happen to be near zero
+    are no slice, and neither is one that the `parts` of a concatenation already set apart.
+    """
+    best, found = float(GAP**2), {}
+    for axis, size in enumerate(() if columns_of(power.shape) else power.shape):
+        each = power.sum(tuple(other for other in range(power.ndim) if other != axis))
+        ranked = np.sort(each[each > 0])[(size - 1) // MAX_COLUMNS :]
+        if len(gaps := ranked[1:] / ranked[:-1]) and gaps.max() > best:
+            best, faint = gaps.max(), (each > 0) & (each <= ranked[gaps.argmax()])
+            mask = np.broadcast_to(faint.reshape(-1, *[1] * (power.ndim - 1 - axis)), power.shape)
+            found = {f"the {faint.sum()} faint positions along axis {axis}": mask}
+    masks = list(parts)
+    return {
+        name: faint
+        for name, faint in found.items()
+        if not masks or any(faint[x].any() != faint[x].all() for x in masks)
+    }
+
+
 class Meter:
     def __init__(
         self,
         name: str,
         parts: Mapping[str, np.ndarray] | None = None,
         limits: tuple[float, float] | None = None,
+        probabilities: Collection[str] = (),
         *,
-        in_detail: bool = True,
+        is_state: bool = False,
     ) -> None:
         """`parts` holds a mask for each part of the output, and `limits` the ends of its range.
 
-        `in_detail` judges it by how it varies too, and column by column, and sample by sample.
+        `probabilities` names the parts that are such, with "" for the whole output. They are meant
+        to be near zero most of the time, so they are not judged by their spread or their median.
+        Nor is an output that `is_state`.
         """
-        self._detail = _Detail() if in_detail else None
         self.name, self.parts, self.limits = name, parts or {}, limits
-        self._sums: dict[str, float] = {}
-        self._max_error = 0.0
-        self._is_real = True
+        self.probabilities, self.is_state = probabilities, is_state
         self.label_problem: str | None = None
         """Why the labels cannot be this output's classes, if they cannot."""
-
-    def _add(self, **amounts: SupportsFloat) -> None:
-        for key, amount in amounts.items():
-            self._sums[key] = self._sums.get(key, 0.0) + float(amount)
-
-    def _ratio(self, part: str, whole: str) -> float | None:
-        return (
-            self._sums[part] / self._sums[whole]
-            if part in self._sums and self._sums[whole]
-            else None
-        )
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._max_error = self._least = 0.0
+        self._is_real = True
+        self._samples: list[tuple[float, float]] = []
+        """Each sample's signal and noise."""
+        # For each element. The spread is summed by Welford's method.
+        self._mean = self._spread = self._noise = self._greatest = np.zeros(())
 
     def add(
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None = None
@@ -107,31 +155,33 @@ class Meter:
         if reference.dtype.kind == "c":
             reference, actual = (np.stack([x.real, x.imag], -1) for x in (reference, actual))
         self._is_real = reference.dtype.kind == "f"
-        want, have = (
-            reference.astype(np.float64),
-            actual.astype(np.float64).reshape(reference.shape),
-        )
-        finite = np.isfinite(want)
-        want, have = np.where(finite, want, 0), np.where(finite, np.nan_to_num(have), 0)
+        want, have = reference.astype(float), actual.astype(float).reshape(reference.shape)
+        if not np.isfinite(want + have).all():
+            finite = np.isfinite(want)
+            want, have = np.where(finite, want, 0), np.where(finite, np.nan_to_num(have), 0)
         error = have - want
         self._max_error = max(self._max_error, float(np.abs(error).max(initial=0)))
-        self._add(signal=np.vdot(want, want), noise=np.vdot(error, error), elements=want.size)
-        self._add(power=np.vdot(have, have), product=np.vdot(want, have))
-        if self._detail and self._is_real:
-            self._detail.add(want, error)
-        for name, mask in self.parts.items():
-            self._add(**{f"signal {name}": (want[mask] ** 2).sum()})
-            self._add(**{f"noise {name}": (error[mask] ** 2).sum()})
+        self._least = min(self._least, float(want.min(initial=0)))
+        self._samples.append((float(np.vdot(want, want)), float(np.vdot(error, error))))
+        change = want - self._mean
+        self._mean = self._mean + change / len(self._samples)
+        self._spread = self._spread + change * (want - self._mean)
+        self._noise, self._greatest = self._noise + error**2, np.maximum(self._greatest, want)
+        above, missed = want[want > 0], error[want > 0]
+        self._add(positive=np.vdot(above, above), positive_noise=np.vdot(missed, missed))
+        self._add(power=np.vdot(have, have), product=np.vdot(want, have), elements=want.size)
         if self.limits:
             self._add(clipped=np.count_nonzero((want < self.limits[0]) | (want > self.limits[1])))
-        classes = math.inf
-        if self._is_real:
-            if not _are_class_scores(want.shape):
-                return
+        if not self._is_real:
+            self._add_answers(want, have, label, math.inf)
+        elif _are_class_scores(want.shape):
             classes = max(want.shape[1:] or want.shape)
-            want, have = (
-                x.reshape(-1, max(x.shape[1:] or x.shape)).argmax(1) for x in (want, have)
-            )
+            wanted, given = (x.reshape(-1, classes).argmax(1) for x in (want, have))
+            self._add_answers(wanted, given, label, classes)
+
+    def _add_answers(
+        self, want: np.ndarray, have: np.ndarray, label: np.ndarray | None, classes: float
+    ) -> None:
         self._add(equal=np.count_nonzero(want == have), answers=want.size)
         if label is not None and label.size == want.size:
             if len(bad := label[(label < 0) | (label >= classes) | (label != np.floor(label))]):
@@ -143,65 +193,94 @@ class Meter:
             right, also = (np.count_nonzero(x.ravel() == label.ravel()) for x in (have, want))
             self._add(right=right, reference_right=also, labels=label.size)
 
-    def result(self) -> OutputError:
-        sums, real = self._sums, self._is_real
-        lengths = math.sqrt(sums["signal"] * sums["power"])
+    def _add(self, **amounts: SupportsFloat) -> None:
+        for key, amount in amounts.items():
+            self._sums[key] += float(amount)
+
+    def _ratio(self, part: str, whole: str) -> float | None:
+        sums = self._sums
+        return sums[part] / sums[whole] if part in sums and sums[whole] else None
+
+    def result(self, steps: Sequence[int] = ()) -> OutputError:
+        """If the samples were calls of one stream, `steps` has the number of each, from 0."""
         error = OutputError(
             self.name,
-            decibels(sums["signal"], sums["noise"]) if real else None,
-            sums["product"] / lengths if real and lengths else None,
+            None,
+            None,
             self._max_error,
             self._ratio("clipped", "elements"),
             self._ratio("equal", "answers"),
-            tuple(
-                PartError(n, decibels(sums[f"signal {n}"], sums[f"noise {n}"])) for n in self.parts
-            ),
-            self._ratio("right", "labels"),
-            self._ratio("reference_right", "labels"),
+            accuracy=self._ratio("right", "labels"),
+            reference_accuracy=self._ratio("reference_right", "labels"),
         )
-        return self._detail.added_to(error) if self._detail else error
-
-
-class _Detail:
-    """Each element's spread (by Welford's method) and noise, and each sample's signal and noise."""
-
-    def __init__(self) -> None:
-        self.mean = self.spread = self.noise = np.zeros(())
-        self.samples: list[tuple[float, float]] = []
-
-    def add(self, want: np.ndarray, error: np.ndarray) -> None:
-        self.samples.append((float(np.vdot(want, want)), float(np.vdot(error, error))))
-        change = want - self.mean
-        self.mean = self.mean + change / len(self.samples)
-        self.spread = self.spread + change * (want - self.mean)
-        self.noise = self.noise + error**2
-
-    def added_to(self, error: OutputError) -> OutputError:
-        count = len(self.samples)
-        if count < MIN_SAMPLES:
+        if not self._is_real:
             return error
-        signal, noise = np.array(self.samples).T
-        typical = float(np.median(signal))
+        signal, noise = np.array(self._samples).T
+        is_plain = not self.is_state and "" not in self.probabilities
+        in_detail = is_plain and len(signal) >= MIN_SAMPLES
+        power = np.asarray(self._spread + len(signal) * self._mean**2)
+        masks = {**self.parts, **(faint_slice(power, self.parts.values()) if in_detail else {})}
+        lengths = math.sqrt(signal.sum() * self._sums["power"])
+        error = replace(
+            error,
+            sqnr_db=decibels(signal.sum(), noise.sum()),
+            cosine=self._sums["product"] / lengths if lengths else None,
+            parts=tuple(
+                PartError(x, decibels(power[at].sum(), self._noise[at].sum()), self._is_dormant(x))
+                for x, at in masks.items()
+            ),
+            is_dormant=self._is_dormant(""),
+            is_state=self.is_state,
+        )
+        error = self._with_detail(error, signal, noise) if in_detail else error
+        is_stream = len(steps) >= 2 * MIN_STRETCH
+        return self._over_time(error, signal, noise, np.array(steps)) if is_stream else error
+
+    def _is_dormant(self, part: str) -> bool:
+        greatest = self._greatest[self.parts[part]] if part in self.parts else self._greatest
+        return part in self.probabilities and bool(greatest.max(initial=0) < DORMANT)
+
+    def _with_detail(
+        self, error: OutputError, signal: np.ndarray, noise: np.ndarray
+    ) -> OutputError:
+        typical, sums = float(np.median(signal)), self._sums
+        is_lopsided = 0 < GAP * self._greatest.max(initial=0) < -self._least
         return replace(
             error,
-            variation_db=self._beside_spread(np.ones(self.noise.shape, bool)),
+            variation_db=self._beside_spread(np.ones(self._noise.shape, bool)),
             columns=tuple(
                 PartError(name, figure)
-                for name, mask in columns_of(self.noise.shape).items()
+                for name, mask in columns_of(self._noise.shape).items()
                 if (figure := self._beside_spread(mask)) is not None
             ),
             median_sqnr_db=decibels(typical, float(np.median(noise))) if typical else None,
             # A quiet sample is not held to its own small signal.
             lowest_sqnr_db=min(map(decibels, np.maximum(signal, signal.mean()), noise)),
             largest_share=float(signal.max() / signal.sum()) if signal.any() else None,
+            positive_db=decibels(sums["positive"], sums["positive_noise"]) if is_lopsided else None,
         )
 
     def _beside_spread(self, mask: np.ndarray) -> float | None:
         """None for what is constant, to within the rounding of floats."""
-        count, spread = len(self.samples), float(self.spread[mask].sum())
-        if spread <= 1e-12 * count * (self.mean[mask] ** 2).sum():
+        count, spread = len(self._samples), float(self._spread[mask].sum())
+        if spread <= 1e-12 * count * (self._mean[mask] ** 2).sum():
             return None
-        return decibels(spread * count / (count - 1), float(self.noise[mask].sum()))
+        return decibels(spread * count / (count - 1), float(self._noise[mask].sum()))
+
+    def _over_time(
+        self, error: OutputError, signal: np.ndarray, noise: np.ndarray, steps: np.ndarray
+    ) -> OutputError:
+        """The last stretch becomes one more part. A stretch of silence is judged against the usual
+        signal, and not against its own."""
+        stretches = np.array_split(np.arange(len(steps)), min(STRETCHES, len(steps) // MIN_STRETCH))
+        powers = [signal[at].mean() for at in stretches]
+        usual = np.mean(powers) if "" in self.probabilities else np.median(powers) or signal.mean()
+        history = tuple(
+            (int(steps[at[-1]]) + 1, decibels(max(power, usual), noise[at].mean()))
+            for at, power in zip(stretches, powers, strict=True)
+        )
+        end = PartError(f"the last {len(stretches[-1])} calls", history[-1][1], error.is_dormant)
+        return replace(error, over_time=history, parts=(*error.parts, end))
 
 
 def _are_class_scores(shape: tuple[int, ...]) -> bool:
@@ -209,40 +288,42 @@ def _are_class_scores(shape: tuple[int, ...]) -> bool:
     return 0 not in shape and sum(size > 1 for size in shape[1:] or shape) == 1
 
 
-def figures(errors: Sequence[OutputError]) -> np.ndarray:
-    """In dB, for every output and every part of one. Agreement counts as its odds."""
-    found = []
-    for error in errors:
-        if error.sqnr_db is not None:
-            found += [error.sqnr_db, *(part.sqnr_db for part in error.parts)]
-        elif error.agreement is not None:
-            found.append(decibels(1, 1 - error.agreement))
-    return np.array(found or [MAX_DB])
+def metric_of(metric: Metric, wanted: list[np.ndarray], got: list[np.ndarray]) -> float:
+    """The user's score for one sample. The function gets copies, which it may change."""
+    value = metric([x.copy() for x in wanted], [x.copy() for x in got])
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if not isinstance(value, Real):
+        raise InputError(f"metric must return one number, not a {type(value).__name__}")
+    return float(value)
 
 
-def aspects(error: OutputError) -> dict[str, float]:
-    """Every figure by which an output may be poor, by what it is of. `POOR_DB` is the bar."""
-    if error.sqnr_db is None:
-        odds = decibels(1 - POOR_AGREEMENT, 1 - (error.agreement or 0))
-        return {} if error.agreement is None else {"": POOR_DB + odds}
+def mean_metric(values: Iterable[float]) -> float:
+    """A sample that the metric scores as NaN, such as a picture of nothing, does not count."""
+    if not (scored := [value for value in values if not math.isnan(value)]):
+        raise InputError("metric returned NaN for every sample that it was given")
+    return sum(scored) / len(scored)
+
+
+def sqnrs(error: OutputError) -> dict[str, float]:
+    """In dB, of the whole output under "", and of each part. Agreement is put on the same scale,
+    so that `POOR_AGREEMENT` comes to `POOR_DB`."""
+    if error.agreement is not None and error.sqnr_db is None:
+        return {"": POOR_DB + decibels(1 - POOR_AGREEMENT, 1 - error.agreement)}
+    whole = {} if error.sqnr_db is None or error.is_dormant else {"": error.sqnr_db}
+    return whole | {part.name: part.sqnr_db for part in error.parts if not part.is_dormant}
+
+
+def details(error: OutputError) -> dict[str, float]:
+    """The other figures by which an output may be poor, each under what it is measured on."""
     found = {
-        "": error.sqnr_db,
-        **{part.name: part.sqnr_db for part in error.parts},
-        "beside how it varies": error.variation_db,
-        **{f"{column.name} beside how it varies": column.sqnr_db for column in error.columns},
         "on the median sample": error.median_sqnr_db,
+        "beside its variation": error.variation_db,
+        **{f"{column.name} beside its variation": column.sqnr_db for column in error.columns},
+        "in its values above zero": error.positive_db,
     }
     return {name: figure for name, figure in found.items() if figure is not None}
 
 
-def quality(errors: Sequence[OutputError]) -> np.ndarray:
-    return np.array([figure for error in errors for figure in aspects(error).values()] or [MAX_DB])
-
-
 def is_poor(errors: Sequence[OutputError]) -> bool:
-    return bool(quality(errors).min() < POOR_DB)
-
-
-def total_noise(decibels: np.ndarray) -> float:
-    """As a share of the signal, so that the worst figures count most."""
-    return float(np.sum(10 ** (-decibels / 10)))
+    return any(x < e.bar_db for e in errors for x in (sqnrs(e) | details(e)).values())

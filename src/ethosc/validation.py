@@ -20,27 +20,33 @@ from ethosc.formats.metadata import Port
 from ethosc.graph.camera import as_camera_gives
 from ethosc.graph.fold import fold
 from ethosc.graph.qparams import QParams
-from ethosc.graph.saturation import clamped
+from ethosc.graph.saturation import Ranges, clamped, saturate
 from ethosc.graph.signature import Signature
 from ethosc.importers import Source
 from ethosc.ir import INT16, DType
+from ethosc.metrics import Metric, mean_metric, metric_of
 from ethosc.pipeline.evaluator import as_array
 from ethosc.pipeline.feeding import reopened
-from ethosc.pipeline.findings import blamed
+from ethosc.pipeline.findings import blamed, place
 from ethosc.pipeline.options import Options, Progress
 from ethosc.pipeline.result import Result
 from ethosc.program import Partition
+from ethosc.quantize.calibration.samples import MAX_FIT, Samples
+from ethosc.quantize.calibration.statistics import Statistics
+from ethosc.quantize.calibration.streams import played
 from ethosc.quantize.candidate import Candidate
-from ethosc.quantize.outputs import meter_for
-from ethosc.quantize.samples import MAX_FIT, Samples
-from ethosc.quantize.statistics import Statistics
+from ethosc.quantize.methods.rounding import nearest_weights
+from ethosc.quantize.outputs import slices_of_results
+from ethosc.quantize.sensitivity import estimate_noise
 from ethosc.report import Validation
-from ethosc.report.data import Blame
+from ethosc.report.data import Blame, MetricFigure
 from ethosc.runtime import LoadedModel, ModelFile
 from ethosc.runtime.kernels import dequantize
 from ethosc.sim import Simulator
 
 _SIMULATOR = "the file's command stream, in the simulator"
+# An input or output does not suit the data if its step is off by more than this factor.
+_MISCALIBRATED = 3
 
 
 class _Compiled:
@@ -51,7 +57,10 @@ class _Compiled:
         self.metadata = next((x.metadata for x in program.regions), None)
         ports = {port.name: port for x in program.regions for port in x.metadata.outputs}
         self.outputs = [ports.get(spec.name) for spec in program.signature.results]
-
+        self.ports = [
+            *(port for x in program.regions for port in x.metadata.inputs),
+            *ports.values(),
+        ]
         self._last: list[Any] | None = None
 
     def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
@@ -98,12 +107,16 @@ def validate(
     std: float | Sequence[float] | None = None,
     example_inputs: Any = None,
     stream: bool = False,
+    metric: Metric | None = None,
     progress: Progress | None = None,
 ) -> Validation:
     """Runs `data` through the float model and through what `ethosc.compile` returned or saved.
 
     A model's own state always carries over. With `stream`, so does that which `state=` tied.
+    `metric(wanted, got)` scores one sample's outputs, and the result has its mean.
     """
+    if metric is not None and not callable(metric):
+        raise InputError(f"metric must be a function of (wanted, got), not {metric!r}")
     runner = (
         _Compiled(compiled._artifact.program) if isinstance(compiled, Result) else _File(compiled)
     )
@@ -119,10 +132,11 @@ def validate(
         std=std,
     )
     ties = {x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None}
+    pairs = dict[str | int, str | int](ties.items())
     if stream:
         if not ties and not signature.own_state:
             raise InputError("there is no state to feed back: compile the model with --state")
-        signature = signature.with_state(dict[str | int, str | int](ties.items()))
+        signature = signature.with_state(pairs)
     if not (first := list(itertools.islice(samples, MAX_FIT))):
         raise InputError("there is no data to validate on")
     if len(runner.outputs) != len(signature.results):
@@ -130,13 +144,15 @@ def validate(
             f"the file has {len(runner.outputs)} outputs and the model {len(signature.results)}: "
             "is it this model's?"
         )
+    slices = slices_of_results(source.model, source.signature.with_state(pairs))
     meters = {
-        index: meter_for(spec.name, source.model.outputs[index], _limits(runner.outputs[index]))
+        index: slices[index].meter(spec.name, _limits(runner.outputs[index]))
         for index, spec in enumerate(signature.results)
         if spec.dtype
     }
     count, reference_run, given = 0, source.reference(), len(signature.arguments)
     ranges = {name: (low, high) for name, low, high in metadata.ranges} if metadata else {}
+    scores = []
     references: Any = None
     outputs: Any = None
     for count, sample in enumerate(itertools.chain(first, samples), 1):
@@ -152,18 +168,21 @@ def validate(
                 for x in runner.run(inputs, signature)
             ]
         )
-        for index, meter in meters.items():
-            reference, actual = (
-                as_array(references[index]),
-                as_array(torch.as_tensor(outputs[index])),
-            )
+        wanted = [as_array(references[index]) for index in meters]
+        got = [as_array(torch.as_tensor(outputs[index])) for index in meters]
+        for meter, reference, actual in zip(meters.values(), wanted, got, strict=True):
             if reference.squeeze().shape != actual.squeeze().shape:
                 raise InputError(
                     f"{meter.name} is {actual.shape} in the file, {reference.shape} in the model"
                 )
             meter.add(reference, actual, None if sample.label is None else sample.label.numpy())
+        if metric:
+            got = [x.reshape(like.shape) for x, like in zip(got, wanted, strict=True)]
+            scores.append(metric_of(metric, wanted, got))
         (progress or Options.progress)("Validating", count, None)
-    errors = tuple(meter.result() for meter in meters.values())
+    errors = tuple(
+        meter.result(range(count if signature.state else 0)) for meter in meters.values()
+    )
     if first[0].label is not None and all(error.accuracy is None for error in errors):
         notes.append(
             "The labels were not used: no output holds one class, or one row of scores, for each."
@@ -171,25 +190,63 @@ def validate(
     for problem in filter(None, (meter.label_problem for meter in meters.values())):
         warnings.warn(problem, CompileWarning, stacklevel=4)
         notes.append(problem)
-    if isinstance(runner, _File):
-        blame = _estimated_blame(source, [x.inputs for x in first], runner.ports)
-        notes.append(
-            "The file holds no inner ranges, so blame is estimated with ranges from this data."
-        )
-    elif isinstance(compiled, Result):
-        blame = compiled.report.blame
-    return Validation(_SIMULATOR, count, errors, blame, tuple(notes))
+    blame: tuple[Blame, ...] = ()
+    # No layer of a .tflite that came quantized is to blame, since ethosc has not rounded any.
+    if not (source.original and source.model.is_quantized):
+        blame, is_off = _estimated_blame(source, [x.inputs for x in first], runner.ports, ranges)
+        if isinstance(compiled, Result) and not is_off:
+            blame = compiled.report.blame
+        else:
+            notes.append(
+                "Blame takes the scales of the inputs and outputs from the file. The file holds "
+                "no inner scales, so those are estimated from this data."
+            )
+    figure = MetricFigure(mean_metric(scores)) if metric else None
+    return Validation(_SIMULATOR, count, errors, blame, tuple(notes), figure)
+
+
+def _quant(port: Port | None) -> QParams | None:
+    if port is None or port.scale is None or port.dtype not in DType.__members__:
+        return None
+    return QParams(port.scale, port.zero_point, DType[port.dtype])
 
 
 def _limits(port: Port | None) -> tuple[float, float] | None:
-    if port is None or port.scale is None or port.dtype not in DType.__members__:
-        return None
-    return QParams(port.scale, port.zero_point, DType[port.dtype]).limits
+    return quant.limits if (quant := _quant(port)) else None
 
 
-def _estimated_blame(source: Source, samples: Samples, ports: Sequence[Port]) -> tuple[Blame, ...]:
-    model, kept = fold(source.model), list(source.played(samples))
+def _estimated_blame(
+    source: Source, samples: Samples, ports: Sequence[Port], ranges: Ranges
+) -> tuple[tuple[Blame, ...], bool]:
+    """The blame, and whether the file's range for any input or output is unsuited to the data."""
+    signature = source.signature
+    names = {spec.name for spec in (*signature.inputs, *signature.outputs) if spec.is_float}
+    model = saturate(fold(source.model), signature, {x: ranges[x] for x in ranges if x in names})
+    kept = list(played(model.run, signature, samples))
     statistics = Statistics(model, kept)
-    wide = all(port.dtype == "int16" for port in ports if port.scale)
-    dtypes = dict.fromkeys(statistics.specs, INT16) if wide else {}
-    return blamed(Candidate(model, {}, statistics, dtypes), source.signature, kept)
+    stored = {port.name: quant for port in ports if (quant := _quant(port))}
+    is_wide = all(quant.dtype is INT16 for quant in stored.values())
+    edges = {
+        statistics.owners[call]: stored[spec.name]
+        for call, spec in model.edges(signature)
+        if spec.name in stored and statistics.owners.get(call) in statistics.specs
+    }
+    dtypes = dict.fromkeys(statistics.specs if is_wide else (), INT16)
+    dtypes |= {call: quant.dtype for call, quant in edges.items()}
+    candidate = Candidate(model, nearest_weights(model), statistics, dtypes)
+
+    advice = {}
+    for call, quant in edges.items():
+        suited = candidate.quants[call]
+        if max(quant.scale / suited.scale, suited.scale / quant.scale) > _MISCALIBRATED:
+            low, high = statistics.seen(call)
+            advice[place(call.origin)] = (
+                f"the file stores it from {quant.low:.3g} to {quant.high:.3g}, but this data goes "
+                f"from {low:.3g} to {high:.3g}: calibrate on data like this"
+            )
+    if not advice.keys().isdisjoint(place(call.origin) for call in model.inputs):
+        # Every later range was calibrated on the same unsuitable inputs, so they are the cause.
+        edges = {call: quant for call, quant in edges.items() if call in model.inputs}
+    noise = estimate_noise(candidate, signature, kept, in_detail=False, quants=edges)
+    losses = blamed(noise, candidate, signature)
+    return tuple(replace(x, advice=advice.get(x.place, x.advice)) for x in losses), bool(advice)

@@ -122,20 +122,20 @@ def test_one_value_may_be_written_to_two_buffers():
 
 
 def slow_mean(self, x):
-    self.mean.mul_(0.998).add_(x / 4, alpha=0.002)
+    self.mean.mul_(0.99).add_(x / 8 + 0.5, alpha=0.01)
     return self.layer(self.mean)
 
 
 def test_the_summary_shows_drift_and_the_default_widens_the_state():
     torch.manual_seed(0)
-    model, (steps, unseen) = Stateful(slow_mean, mean=torch.ones(1, 8)), torch.randn(2, 300, 1, 8)
+    model, frames = Stateful(slow_mean, mean=torch.ones(1, 8)), list(torch.randn(600, 1, 8))
     with pytest.warns(UserWarning, match="poor|lost"):
-        narrow = ethosc.compile(model, list(steps), precision="int8")
-    wide = ethosc.compile(model, list(steps), io="int8")
+        narrow = ethosc.compile(model, frames[:100], precision="int8")
+    wide = ethosc.compile(model, frames[:100], io="int8")
     for result in narrow, wide:
-        measured = ethosc.validate(model, result, list(unseen)).errors[0].sqnr_db
-        assert result.report.errors[0].sqnr_db == pytest.approx(measured, abs=5)
-    assert measured > 35
+        measured = ethosc.validate(model, result, frames[100:]).errors[0].sqnr_db
+        assert result.report.errors[0].sqnr_db == pytest.approx(measured, abs=3)
+    assert measured > 20
     assert [port.dtype for port in wide.report.inputs] == ["int8", "int16"]
 
 

@@ -13,8 +13,8 @@ from ethosc.graph.weights import Weights
 from ethosc.ir import INT8
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.stages import build
-from ethosc.quantize.ranges import Histogram
-from ethosc.quantize.samples import HELD_OUT, MAX_FIT
+from ethosc.quantize.calibration.histogram import Histogram
+from ethosc.quantize.calibration.samples import MAX_FIT
 from ethosc.target import resolve
 
 
@@ -33,7 +33,7 @@ def test_a_part_of_an_output_that_lost_its_signal_warns_and_min_sqnr_repairs_it(
         assert ethosc.compile(model, samples, precision="int8").report.errors[0].sqnr_db > 30
     result = ethosc.compile(model, samples, precision="int8", min_sqnr=25)
     assert result.report.fully_delegated
-    assert not result.report.warnings
+    assert [text[:20] for text in result.report.warnings] == ["output0 became int16"]
     assert result.report.promotion.reached_db >= 25
     (actual,) = ethosc.simulate(result.pte, [samples[0][0].numpy()])
     assert sqnr(model(*samples[0])[:, 4:], actual[:, 4:]) >= 25
@@ -115,7 +115,9 @@ def test_coarser_weights_save_cycles_and_keep_within_the_allowance_on_unseen_dat
     for layer in model[::2]:
         nn.init.kaiming_normal_(layer.weight)
     samples, unseen = (samples_for((1, 8, 8, 8), count=32, seed=seed) for seed in (0, 1))
-    full, traded = (ethosc.compile(model, samples, weight_loss=loss) for loss in (0, None))
+    full, traded = (
+        ethosc.compile(model, samples, precision="int8", weight_loss=loss) for loss in (0, None)
+    )
     assert full.report.weight_trade is None
     assert traded.report.weight_trade.loss_db <= 0.5
     assert traded.report.cycles < 0.95 * full.report.cycles
@@ -170,7 +172,7 @@ def test_calibration_lets_go_of_the_samples_that_it_has_streamed():
 
     source = source_of(nn.Tanh(), (torch.randn(1, 64),))
     assert build(source, data(), Options(resolve()), []).report.samples == 300
-    assert most <= MAX_FIT + HELD_OUT[1] + 3
+    assert most <= MAX_FIT
 
 
 def test_loud_samples_that_come_late_set_the_ranges():

@@ -3,12 +3,15 @@
 import pytest
 import torch
 from torch import nn
-from witness import U85, Fn, built, samples_for, sqnr
+from witness import U85, Fn, samples_for, source_of, sqnr
 
 import ethosc
 from ethosc.ir import INT8
+from ethosc.pipeline.options import Options
+from ethosc.pipeline.stages import build
 from ethosc.quantize.config import QuantConfig
 from ethosc.runtime import LoadedModel
+from ethosc.target import resolve
 
 
 def unseen_sqnr(model, result, samples):
@@ -22,7 +25,7 @@ def edge_types(result):
     return [x.port.dtype for x in (*loaded.inputs, *loaded.outputs)]
 
 
-def with_outlier(width):
+def with_outlier(width, gain=100):
     """The residual stream has one large channel, which no scaling of weights can move."""
 
     def run(first, second, last, x):
@@ -31,12 +34,12 @@ def with_outlier(width):
 
     torch.manual_seed(0)
     model = Fn(run, *(nn.Linear(width, width) for _ in range(3))).requires_grad_(False)
-    model.layers[0].weight[0] *= 100
+    model.layers[0].weight[0] *= gain
     return model
 
 
 def test_flash_bound_layers_get_int16_for_almost_nothing_and_the_edges_stay_int8():
-    model = with_outlier(256)
+    model = with_outlier(256, 15)
     samples, unseen = (samples_for((1, 256), count=24, seed=seed) for seed in (1, 2))
     narrow, auto = (
         ethosc.compile(model, samples, precision=x, weight_loss=0) for x in ("int8", "auto")
@@ -44,16 +47,26 @@ def test_flash_bound_layers_get_int16_for_almost_nothing_and_the_edges_stay_int8
     assert narrow.report.spending is None
     assert auto.report.spending.int8_cycles == narrow.report.cycles
     assert auto.report.cycles <= 1.03 * narrow.report.cycles
-    assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 10
+    assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 4
     assert edge_types(auto) == ["int8", "int8"]
 
 
-def test_a_poor_output_is_mended_within_15_percent():
-    model = with_outlier(256)
-    samples, unseen = (samples_for((1, 256), count=24, seed=seed) for seed in (1, 2))
+def test_a_poor_model_that_runs_in_microseconds_takes_whatever_mends_it():
+    model = with_outlier(128, 100)
+    samples, unseen = (samples_for((1, 128), count=24, seed=seed) for seed in (1, 2))
     narrow, auto = (ethosc.compile(model, samples, precision=x) for x in ("int8", "auto"))
-    assert auto.report.cycles <= 1.15 * narrow.report.cycles
-    assert unseen_sqnr(model, auto, unseen) > unseen_sqnr(model, narrow, unseen) + 4
+    assert unseen_sqnr(model, narrow, unseen) < 15
+    assert unseen_sqnr(model, auto, unseen) > 20
+
+
+def test_a_poor_model_that_takes_milliseconds_gets_15_percent():
+    model, samples = with_outlier(64, 100), samples_for((1024, 64), count=8)
+    narrow, auto, wide = (
+        ethosc.compile(model, samples, "ethos-u55-32", precision=x).report
+        for x in ("int8", "auto", "int16")
+    )
+    assert narrow.seconds > 1e-3
+    assert auto.cycles <= 1.15 * narrow.cycles < wide.cycles
 
 
 def test_an_input_that_int8_rounds_to_zero_is_widened_whatever_the_weights_seem_to_lose():
@@ -116,9 +129,8 @@ def test_an_edge_is_widened_only_if_io_was_left_open_and_then_the_summary_says_s
     model.bias += 100
     with pytest.warns(UserWarning, match="--io int8 holds it"):
         assert edge_types(ethosc.compile(model, samples, io="int8")) == ["int8", "int8"]
-    result = ethosc.compile(model, samples)
-    assert edge_types(result) == ["int8", "int16"]
-    assert "output0 became int16" in str(result.report)
+    with pytest.warns(ethosc.CompileWarning, match="output0 became int16"):
+        assert edge_types(ethosc.compile(model, samples))[1] == "int16"
 
 
 def test_int16_keeps_within_the_sram_budget():
@@ -163,14 +175,15 @@ def test_coarser_weights_stay_sparse_and_so_stay_fast_on_the_u85():
     model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU(), nn.Conv2d(128, 64, 1))
     groups = model.requires_grad_(False)[0].weight.permute(0, 2, 3, 1).unflatten(3, (-1, 4))
     groups.scatter_(4, groups.abs().argsort(4)[..., :2], 0)
-    samples = [(torch.randn(1, 128, 1, 1) + x,) for (x,) in samples_for((1, 128, 6, 6), count=12)]
+    samples = [(torch.randn(1, 128, 1, 1) + x,) for (x,) in samples_for((1, 128, 4, 4), count=12)]
+    system = U85, "Ethos_U85_SYS_Flash_Low"
     fine, coarse = (
-        ethosc.compile(model, samples, U85, precision="int8", weight_loss=x) for x in (0, 6)
+        ethosc.compile(model, samples, *system, precision="int8", weight_loss=x) for x in (0, 6)
     )
     assert coarse.report.weight_trade
     assert coarse.report.cycles < fine.report.cycles
-    options = {"target": U85, "quant": QuantConfig(INT8, weight_loss=6)}
-    weights = built(model, samples, **options).candidate.weights.values()
+    options = Options(resolve(*system), quant=QuantConfig(INT8, weight_loss=6))
+    weights = build(source_of(model, samples[0]), samples, options, []).candidate.weights.values()
     levels = max((x.levels for x in weights), key=lambda x: x.size)
     assert abs(levels).max() < 100
     assert not levels[model[0].weight == 0].any()

@@ -6,7 +6,7 @@ from torch import nn
 from witness import samples_for, source_of, sqnr
 
 import ethosc
-from ethosc.quantize.rotate import rotate
+from ethosc.quantize.methods.rotation import rotate
 from ethosc.runtime import LoadedModel
 
 WIDTH = 256

@@ -50,8 +50,9 @@ def test_the_reported_error_holds_on_fresh_data_or_there_is_a_warning(seed):
     result = ethosc.compile(model, arranged(how, draw(kind, (48, 100, 200)[seed // 5])))
     fresh = sqnr(*on_fresh(model, result, draw(kind, 100)))
     assert fresh > 20
-    assert bool(result.report.warnings) == (how in ("wild", "marker"))
-    assert result.report.warnings or abs(result.report.errors[0].sqnr_db - fresh) < 3
+    warnings = [text for text in result.report.warnings if "became int16" not in text]
+    assert bool(warnings) == (how in ("wild", "marker"))
+    assert warnings or abs(result.report.errors[0].sqnr_db - fresh) < 3
 
 
 def test_the_order_of_the_samples_changes_nothing():
@@ -61,10 +62,10 @@ def test_the_order_of_the_samples_changes_nothing():
     assert first.report.errors[0].sqnr_db == pytest.approx(second.report.errors[0].sqnr_db, abs=0.3)
 
 
-def test_an_output_is_judged_beside_how_it_varies():
+def test_an_output_is_judged_beside_its_variation():
     model = mlp(1)
     model[2].bias += 1013
-    with pytest.warns(UserWarning, match="beside how it varies.*lost its signal"):
+    with pytest.warns(UserWarning, match="beside its variation.*lost its signal"):
         report = ethosc.compile(model, samples_for((1, 16), count=32), io="int8").report
     assert report.errors[0].sqnr_db > 50
 

@@ -107,6 +107,9 @@ def compile(
     sram_budget: Annotated[
         str | None, _option(_SPEED, "The most SRAM to use, such as 256KiB.", metavar="SIZE")
     ] = None,
+    time_budget: Annotated[
+        str | None, _option(_SPEED, "The most accurate file within, say, 8ms.", metavar="TIME")
+    ] = None,
     require_npu: Annotated[
         bool, _option(_SPEED, "Fail if any operator would run on the CPU.", "--require-npu")
     ] = False,
@@ -236,6 +239,7 @@ def compile(
             runtime=outputs.runtimes,
             precision=by_module,
             min_sqnr=min_sqnr,
+            time_budget=time_budget,
             weight_loss=weight_loss,
             exact=not no_exact,
             ranges=stated,

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ethosc.errors import InputError
@@ -28,7 +30,7 @@ class Spool:
     def append(self, sample: Sequence[Tensor]) -> None:
         try:
             self._file.seek(self._offsets[-1])
-            pickle.dump([x.clone() for x in sample], self._file)
+            pickle.dump(list(map(_packed, sample)), self._file)
             self._file.flush()
         except OSError as error:
             raise InputError(
@@ -39,7 +41,22 @@ class Spool:
 
     def __getitem__(self, index: int) -> list[Tensor]:
         self._file.seek(self._offsets[index])
-        return pickle.load(self._file)
+        return [_unpacked(*each) for each in pickle.load(self._file)]
 
     def __iter__(self) -> Iterator[list[Tensor]]:
         return map(self.__getitem__, range(len(self._offsets) - 1))
+
+
+def _packed(x: Tensor) -> tuple[np.ndarray, torch.dtype, tuple[int, ...], tuple[int, ...]]:
+    """Pickling a tensor itself takes a millisecond, which a long stream cannot afford."""
+    dense = x.detach().clone()
+    data = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+    return data, x.dtype, tuple(x.shape), dense.stride()
+
+
+def _unpacked(
+    data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
+    if not data.size:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(data).view(dtype).as_strided(shape, strides)

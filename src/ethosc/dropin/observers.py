@@ -11,8 +11,8 @@ from torchao.quantization.pt2e import MovingAverageMinMaxObserver, ObserverBase
 
 from ethosc.errors import CompileWarning
 from ethosc.ir import INT8, INT16
-from ethosc.quantize.ranges import Histogram, mask_depth, mask_floor
-from ethosc.quantize.samples import MIN_TO_HOLD_OUT
+from ethosc.quantize.calibration.histogram import Histogram, mask_depth, mask_floor
+from ethosc.quantize.calibration.samples import MIN_SAMPLES
 
 SMALLEST_SCALE = 2.0**-60
 
@@ -41,7 +41,7 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
             warnings.warn(message, CompileWarning, stacklevel=1)
         dtype = INT16 if self.dtype == torch.int16 else INT8
         # An observer cannot see the model's error, so it takes a middling share.
-        headroom = 0.7 if self.batches >= MIN_TO_HOLD_OUT else None
+        headroom = 0.7 if self.batches >= 2 * MIN_SAMPLES else None
         quant = self.range.choose(dtype, clip=self.clip, headroom=headroom)
         steps = self.quant_max - self.quant_min
         if self.qscheme == torch.per_tensor_symmetric:

@@ -24,7 +24,7 @@ from ethosc.errors import CompileWarning
 from ethosc.graph.model import Call, aten
 from ethosc.metrics import POOR_DB, Meter, decibels, is_poor
 from ethosc.pipeline.diagnostics import signal_warnings
-from ethosc.quantize.outputs import is_probability, output_parts
+from ethosc.quantize.outputs import slices_of
 
 _KEY = "ethosc_warnings"
 _MAX_SAMPLES, _MAX_ELEMENTS, _MAX_STEPS = 64, 1 << 22, 4096
@@ -91,9 +91,10 @@ class OutputProbe(Probe):
     def __init__(self, name: str, output: Call, *, recent: bool) -> None:
         """With `recent`, new values push out old ones, since training changes them."""
         super().__init__()
-        self.name, self.recent, self.in_detail = name, recent, not is_probability(output)
+        slices = slices_of(output)
+        self.name, self.recent, self.probabilities = name, recent, slices.probabilities
         # The batch size may change, so a mask keeps only the axes along which it varies.
-        self.parts = {part: _collapsed(mask) for part, mask in output_parts(output).items()}
+        self.parts = {part: _collapsed(mask) for part, mask in slices.parts.items()}
         self.by_rows = output.ndim > 1 and all(len(mask) == 1 for mask in self.parts.values())
         self.samples: list[np.ndarray] = []
         self.seen, self.random = 0, random.Random(0)
@@ -113,7 +114,9 @@ class OutputProbe(Probe):
         alike = [x for x in self.samples if x.shape == self.samples[0].shape]
         if not alike:
             return
-        meter = Meter(self.name, _fitted(self.parts, alike[0].shape), in_detail=self.in_detail)
+        meter = Meter(
+            self.name, _fitted(self.parts, alike[0].shape), probabilities=self.probabilities
+        )
         for sample in alike:
             meter.add(sample, levels.rounded(sample))
         if is_poor(errors := [meter.result()]):

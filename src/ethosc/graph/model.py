@@ -62,6 +62,8 @@ class Scope:
     """That node's op, such as aten.mean.dim."""
     cpu_reason: str = ""
     """Why the importer has left it to the CPU, if it has."""
+    is_opaque: bool = False
+    """It cannot be run on the host, so zeros stand for its results."""
     double_round: bool = False
     """The original's kernels round a convolution's result twice."""
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,20 +41,6 @@ class Source:
             (torch.randn(spec.shape, generator=random) * spec.is_float).to(spec.dtype)
             for spec in self.signature.arguments
         )
-
-    def played(self, samples: Iterable[Sequence[Tensor]]) -> Iterator[list[Tensor]]:
-        """Each sample, with the state as the samples before it left that.
-
-        A state that the caller holds is taken from the samples instead, once it changes in them.
-        """
-        signature, last = self.signature, None
-        held, first = [tie for tie in signature.state if tie.initial is None], None
-        for sample in samples:
-            first = first or [sample[tie.input].clone() for tie in held]
-            if not all(map(torch.equal, first, (sample[tie.input] for tie in held))):
-                signature = replace(signature, state=signature.own_state)
-            yield (inputs := signature.fed_back(sample, last))
-            last = self.model.run(inputs) if signature.state else None
 
     def verify(self, samples: Sequence[Sequence[Tensor]]) -> None:
         """The original is the witness for everything that opened its ops up."""

@@ -31,20 +31,23 @@ class DType(enum.Enum):
     def bits(self) -> int:
         return self.value
 
-    @property
+    @functools.cached_property
     def min(self) -> int:
         return -(1 << (self.value - 1))
 
-    @property
+    @functools.cached_property
     def max(self) -> int:
         return (1 << (self.value - 1)) - 1
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype:
         return np.dtype(self.name)
 
     def saturate(self, values: ArrayLike) -> np.ndarray:
-        return np.asarray(np.clip(values, self.min, self.max)).astype(self.numpy)
+        # On the small tensors of a stream, np.clip spends longer on its arguments than on them.
+        values = np.asarray(values)
+        low, high = np.int64(self.min), np.int64(self.max)
+        return np.asarray(np.minimum(np.maximum(values, low), high)).astype(self.numpy)
 
     def __repr__(self) -> str:
         return self.name

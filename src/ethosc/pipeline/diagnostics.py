@@ -6,18 +6,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from ethosc.errors import CompileError, CompileWarning
-from ethosc.metrics import LOST_DB, POOR_DB, OutputError, aspects
+from ethosc.graph.saturation import Saturation
+from ethosc.metrics import DORMANT, LOST_DB, POOR_DB, OutputError, details, sqnrs
 from ethosc.pipeline.memory import Memory
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
-from ethosc.quantize.samples import WILD_FACTOR, WILD_SHARE, CalibrationSet
-from ethosc.quantize.statistics import Statistics
+from ethosc.quantize.calibration.samples import MIN_SAMPLES, OUTLIER_FACTOR, CalibrationSet
+from ethosc.quantize.calibration.statistics import Statistics
+from ethosc.quantize.outputs import unknown_calls
 from ethosc.report import Report
 from ethosc.report.data import Blame
-from ethosc.report.wording import counted, size
+from ethosc.report.wording import counted, duration, size
 
-# With fewer samples, one in eight new ones passes the ends of any range.
-MIN_CALIBRATION = 8
 MAX_NAMED = 5
 
 
@@ -52,6 +52,14 @@ def require_fits(plan: Plan, memory: Memory, options: Options) -> None:
     raise CompileError("\n".join(lines))
 
 
+def require_time(report: Report, options: Options) -> None:
+    if (budget := options.quant.time_budget) is not None and report.seconds > budget:
+        raise CompileError(
+            f"the time budget of {duration(budget)} cannot be met: the fastest file that was found "
+            f"takes an estimated {duration(report.seconds)}"
+        )
+
+
 def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) -> Iterator[str]:
     if statistics is None:
         return
@@ -60,19 +68,37 @@ def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) ->
             "No calibration data was given, so ranges come from one example or random input. "
             "Real inputs will be clipped: pass --calibration (calibration= in Python)."
         )
-    elif data.count < MIN_CALIBRATION:
+    elif data.count < MIN_SAMPLES:
         amount = "one sample" if data.count == 1 else f"only {data.count} samples"
         yield f"Calibration had {amount}, so other inputs may be clipped. Give a few dozen."
-    if data.wild:
-        named = ", ".join(map(str, data.wild[:MAX_NAMED])) + ", ..." * (len(data.wild) > MAX_NAMED)
+    if data.outliers.dropped:
         yield (
-            f"{counted(len(data.wild), 'calibration sample')} (number {named}, from 0) went over "
-            f"{WILD_FACTOR} times as far as any other, and set no range. Such inputs get "
-            f"clipped. If they are real, let them be more than {WILD_SHARE:.0%} of the data."
+            f"{_outliers(data.outliers.dropped)}, with what looks like a marker or a fault. They "
+            "set no range, so such values get clipped. If they are real, give the input a range "
+            "with --ranges."
         )
+    if data.outliers.kept:
+        yield (
+            f"{_outliers(data.outliers.kept)}. The ranges hold them, which costs the other samples "
+            "precision. If they are faults, remove them, or saturate the input with --ranges."
+        )
+    yield from _constant_tensors(statistics)
+
+
+def _outliers(positions: Sequence[int]) -> str:
+    named = ", ".join(map(str, positions[:MAX_NAMED])) + ", ..." * (len(positions) > MAX_NAMED)
+    return (
+        f"{counted(len(positions), 'calibration sample')} (number {named}, from 0) went over "
+        f"{OUTLIER_FACTOR} times as far as the rest"
+    )
+
+
+def _constant_tensors(statistics: Statistics) -> Iterator[str]:
     model, histograms = statistics.structure.model, statistics.histograms
     read = (x for x in histograms.items() if model.users[x[0]] or x[0] in model.results)
     constant = [x for x, seen in read if seen.is_constant and x.numel() * statistics.count > 1]
+    ranged = unknown_calls(model) | {x for x in constant if isinstance(x.group, Saturation)}
+    constant = [x for x in constant if x not in ranged]
     constant = [x for x in constant if not all(y.cpu_reason for y in (x, *model.users[x]))]
     if constant:
         value = histograms[constant[0]].high
@@ -83,23 +109,44 @@ def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) ->
         )
 
 
+def unsettled_warning(name: str, data: CalibrationSet) -> str:
+    return (
+        f"The state {name} keeps growing when the data is played again and again. Its range holds "
+        f"only what {counted(data.count, 'call')} reach, and it saturates beyond that. Reset it "
+        "in time, calibrate on a longer stream, or give it a range with --ranges."
+    )
+
+
+def blind_spots(errors: Sequence[OutputError]) -> Iterator[str]:
+    """The outputs whose figures do not say how well the model will work."""
+    for error in errors:
+        if not error.is_measured:
+            yield (
+                f"The error of {error.name} was not measured, since it depends on an operator "
+                "that cannot be run here. Compare it with the original on the board."
+            )
+        elif error.is_dormant:
+            yield (
+                f"{error.name} is a probability that stayed under {DORMANT:g} on the samples that "
+                "were judged. It can still reach 1, but its error on the events that it detects "
+                "was not measured. Add some of those to the calibration data."
+            )
+
+
 def signal_warnings(
-    errors: Sequence[OutputError], count: int, blame: Sequence[Blame]
+    errors: Sequence[OutputError], count: int, blame: Sequence[Blame], *, can_choose: bool = False
 ) -> Iterator[str]:
-    """For errors over `count` samples."""
+    """For errors over `count` samples. `can_choose` says that the options of `compile` apply."""
     remedy = _remedy(blame[0]) if blame else ""
     for error in errors:
-        poor = {name: figure for name, figure in aspects(error).items() if figure < POOR_DB}
+        poor = {name: x for name, x in (sqnrs(error) | details(error)).items() if x < error.bar_db}
         if poor and error.sqnr_db is None:
             yield f"Only {error.agreement:.0%} of {error.name} is right.{remedy}"
         elif poor:
             parts = [part.name for part in error.parts if part.name in poor]
             for name in [""] if "" in poor else parts or [min(poor, key=poor.__getitem__)]:
-                subject = f"{error.name}, {name}," if name else error.name
-                verdict = "has lost its signal" if poor[name] < LOST_DB else "is poor"
-                whole = f", though the whole output has {error.sqnr_db:.1f} dB" if name else ""
-                apart = " One range must hold all the parts: return them apart." * (name in parts)
-                yield f"{subject} {verdict}: {poor[name]:.1f} dB{whole}.{apart}{remedy}"
+                advice = _advice(error, name, poor[name]) if can_choose else ""
+                yield f"{_complaint(error, name, poor[name])}{remedy}{advice}"
         elif error.lowest_sqnr_db is not None and error.lowest_sqnr_db < LOST_DB:
             yield f"On one sample, {error.name} has only {error.lowest_sqnr_db:.1f} dB.{remedy}"
         elif _hangs_on_one_sample(error, count):
@@ -110,6 +157,23 @@ def signal_warnings(
             )
 
 
+def _complaint(error: OutputError, name: str, figure: float) -> str:
+    subject = f"{error.name}, {name}," if name else error.name
+    verdict = "has lost its signal" if figure < LOST_DB else "is poor"
+    whole = f", though the whole output has {error.sqnr_db:.1f} dB" if name else ""
+    return f"{subject} {verdict}: {figure:.1f} dB{whole}."
+
+
+def _advice(error: OutputError, name: str, figure: float) -> str:
+    if error.positive_db is not None and error.positive_db < POOR_DB:
+        return (
+            f" If only the values near zero matter, as of logits, pass --ranges {error.name}=-8,8."
+        )
+    if name.startswith("part ") and figure < (error.sqnr_db or 0) - LOST_DB:
+        return " Pass --split-outputs (split_outputs=True) to give each part its own scale."
+    return ""
+
+
 def _remedy(worst: Blame) -> str:
     amount = "Most" if worst.share > 0.5 else f"The largest share, {worst.share:.0%},"
     return f" {amount} is lost at {worst.place}; {worst.advice}."
@@ -118,7 +182,7 @@ def _remedy(worst: Blame) -> str:
 def _hangs_on_one_sample(error: OutputError, count: int) -> bool:
     """The others together would measure 3 dB less."""
     return (
-        count >= MIN_CALIBRATION
+        count >= MIN_SAMPLES
         and None not in (error.largest_share, error.median_sqnr_db)
         and (error.largest_share or 0) > 0.5
         and (error.sqnr_db or 0) - (error.median_sqnr_db or 0) > 6

@@ -25,6 +25,7 @@ from ethosc.graph.signature import InputFormat, Signature, Split
 from ethosc.graph.split import find_split, split_values, with_splits
 from ethosc.importers import Source, import_model
 from ethosc.pipeline.options import Options
+from ethosc.quantize.calibration.streams import played
 
 # The sizes of a joined output's parts are measured on this many samples.
 _SPLIT_SAMPLES = 8
@@ -91,8 +92,8 @@ def prepared(
             spool = stack.enter_context(Spool())
             for sample in samples:
                 spool.append(sample)
-            played = replace(source, signature=source.signature.with_state(options.state)).played
-            model = with_gaps_filled(source.model, played(spool), options.io, notes)
+            calls = played(source.model.run, source.signature.with_state(options.state), spool)
+            model = with_gaps_filled(source.model, calls, options.io, notes)
             source, samples = replace(source, model=model), spool
         yield source, samples, options
 

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 from ethosc import ir
 from ethosc.graph.signature import Signature
-from ethosc.graph.weights import MAX_LEVEL
-from ethosc.metrics import OutputError, figures, is_poor
+from ethosc.metrics import OutputError, is_poor
 from ethosc.pipeline import diagnostics
-from ethosc.pipeline.evaluator import Examples, IntegerEvaluator
+from ethosc.pipeline.evaluator import IntegerEvaluator
 from ethosc.quantize.blame import blame
+from ethosc.quantize.calibration.samples import CalibrationSet
+from ethosc.quantize.calibration.streams import Stream
 from ethosc.quantize.candidate import Candidate
 from ethosc.quantize.config import QuantConfig
 from ethosc.quantize.post_training import Quantized
-from ethosc.quantize.samples import CalibrationSet, Samples
-from ethosc.quantize.sensitivity import PASSES, estimate_noise
-from ethosc.report.data import Blame, Place, Promotion, Spending, WeightTrade
+from ethosc.quantize.search import Limits
+from ethosc.quantize.sensitivity import Noise, estimate_noise
+from ethosc.report.data import Blame, MetricFigure, Place, Promotion, Spending, WeightTrade
 from ethosc.report.wording import counted
 
 
@@ -32,51 +33,61 @@ class Findings:
     spending: Spending | None
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    metric: MetricFigure | None = None
 
 
 def findings(
     quantized: Quantized,
-    data: CalibrationSet,
-    judged: Examples,
+    stream: Stream,
     evaluator: IntegerEvaluator,
     config: QuantConfig,
+    limits: Limits,
     *,
     is_given: bool,
 ) -> Findings:
     """If the file `is_given` already quantized, no layer is to blame, and noise shows nothing."""
-    candidate, signature = quantized.candidate, evaluator.signature
+    candidate, signature, data = quantized.candidate, evaluator.signature, stream.data
     if is_given and not data.count:
         return Findings(0, "nothing, since no data was given", (), (), None, None, None, (), ())
-    errors = evaluator.shipped_errors(candidate, judged)
-    # Only a poor output needs the slower estimate, by how it varies.
-    poor = is_poor(errors)
-    losses = (
-        ()
-        if is_given
-        else blamed(candidate, signature, data.fit, centred=poor, passes=PASSES if poor else 2)
-    )
-    spending, notes = _spending(quantized, evaluator), []
-    if spending and spending.edges:
-        notes.append(
-            f"{', '.join(spending.edges)} became int16, since int8 lost too much there. A .tflite "
-            "or a header has that type, and a float .pte does not change. --io int8 forbids it."
-        )
+    score, judged = evaluator.shipped_verdict(candidate), len(data.held_out or data.probes)
+    errors, poor = score.errors, is_poor(score.errors)
+    losses: tuple[Blame, ...] = ()
+    if not is_given:
+        noise = estimate_noise(candidate, signature, data.read(data.fit), in_detail=poor)
+        losses = blamed(noise, candidate, signature, wide_edges=limits.wide_edges)
+    spending = _spending(quantized, evaluator)
+
+    notes = [
+        f"The state {name} saturates at {low:g} and {high:g}, which changed no output."
+        for name, (low, high) in stream.saturated.items()
+    ]
     if poor and not losses and not is_given:
         notes.append("No layer is blamed, since no gradient reaches the outputs.")
-    warnings = (
+    warnings = [
         *diagnostics.calibration_warnings(candidate.statistics, data),
-        *diagnostics.signal_warnings(errors, len(judged.inputs), losses),
-    )
+        *(diagnostics.unsettled_warning(name, data) for name in stream.unsettled),
+        *diagnostics.blind_spots(errors),
+    ]
+    if config.min_metric is None:
+        can_choose = candidate.statistics is not None
+        warnings += diagnostics.signal_warnings(errors, judged, losses, can_choose=can_choose)
+    if spending and spending.edges:
+        warnings.append(
+            f"{', '.join(spending.edges)} became int16, since int8 was too coarse there, or no "
+            "faster. A .tflite or a header has that type, and a float .pte does not change. "
+            "--io int8 forbids it."
+        )
     return Findings(
         data.count,
-        _reference(candidate, signature, data, len(judged.inputs)),
-        tuple(errors),
+        _reference(candidate, signature, data),
+        errors,
         losses,
         _trade(quantized),
         _promotion(quantized, spending, evaluator, config),
         spending,
-        warnings,
+        tuple(warnings),
         tuple(notes),
+        None if score.metric is None else MetricFigure(score.metric, config.min_metric),
     )
 
 
@@ -87,26 +98,22 @@ def place(origin: ir.Origin | None) -> Place:
 
 
 def blamed(
-    candidate: Candidate,
-    signature: Signature,
-    samples: Samples,
-    *,
-    centred: bool = False,
-    passes: int = PASSES,
+    noise: Noise, candidate: Candidate, signature: Signature, *, wide_edges: bool = True
 ) -> tuple[Blame, ...]:
-    noise = estimate_noise(
-        candidate.model, candidate.quants, samples, centred=centred, passes=passes
-    )
-    losses = blame(noise, candidate, signature)
+    losses = blame(noise, candidate, signature, wide_edges=wide_edges)
     return tuple(Blame(place(loss.origin), loss.share, loss.advice) for loss in losses)
 
 
-def _reference(candidate: Candidate, signature: Signature, data: CalibrationSet, count: int) -> str:
+def _reference(candidate: Candidate, signature: Signature, data: CalibrationSet) -> str:
     original = "the float model" if candidate.statistics else "the quantized program"
+    count, played = len(data.held_out or data.probes), len(data.used)
     if not data.count:
         return f"{original}, on the example input"
     if signature.state:
-        return f"{original}, in a closed loop over the first {counted(count, 'sample')}"
+        calls = counted(played, "call")
+        calls = calls if count == played else f"the first and the last {count // 2} of {calls}"
+        again = ", with the samples repeated until the state settled" * (played > data.count)
+        return f"{original}, in a closed loop over {calls}{again}"
     if not candidate.statistics:
         return f"{original}, on {count} of the given samples"
     if data.held_out:
@@ -115,15 +122,16 @@ def _reference(candidate: Candidate, signature: Signature, data: CalibrationSet,
 
 
 def _trade(quantized: Quantized) -> WeightTrade | None:
-    if (trade := quantized.candidate.trade) is None:
+    if not (levels := quantized.candidate.levels):
         return None
-    coarser = ((call, n) for call, n in trade.levels.items() if n < MAX_LEVEL)
-    bits = tuple((place(call.origin), round(math.log2(2 * n + 1), 1)) for call, n in coarser)
-    return WeightTrade(round(trade.allowed_db, 2), trade.loss_db, bits)
+    bits = tuple((place(call.origin), round(math.log2(2 * n + 1), 1)) for call, n in levels.items())
+    # Beside int16, the same weights are a larger share of the error than was allowed beside int8.
+    allowed = quantized.allowance_db if quantized.loss_db <= quantized.allowance_db else 0
+    return WeightTrade(round(allowed, 2), quantized.loss_db, bits)
 
 
 def _spending(quantized: Quantized, evaluator: IntegerEvaluator) -> Spending | None:
-    candidate, narrow = quantized.candidate, quantized.narrow
+    candidate, narrow = quantized.candidate, quantized.int8
     wide = [call for call in candidate.dtypes if call not in narrow.dtypes]
     if not wide and not candidate.split:
         return None
@@ -148,7 +156,7 @@ def _promotion(
 ) -> Promotion | None:
     if config.min_sqnr is None:
         return None
-    reached = float(figures(evaluator.errors(quantized.candidate)).min())
+    reached = evaluator.verdict(quantized.candidate).lowest
     after = int(evaluator.tuned(quantized.candidate).cycles)
     places, before = (spending.places, spending.int8_cycles) if spending else ((), after)
     return Promotion(config.min_sqnr, reached, places, before, after)

@@ -61,6 +61,20 @@ def number(name: str, value: Any, least: float = -math.inf) -> float | None:
     return float(value)
 
 
+def seconds(name: str, value: float | str | None) -> float | None:
+    """From a number of seconds, or text with a unit, such as 8ms or 500 us."""
+    if value is None:
+        return None
+    units = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6}
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\w+)\s*", str(value).lower())
+    amount = float(match[1]) * units[match[2]] if match and match[2] in units else value
+    if isinstance(amount, str | bool) or not isinstance(amount, Real) or not 0 < amount < math.inf:
+        raise InputError(
+            f"{name} must be a time with its unit, such as 8ms or 500us, not {value!r}"
+        )
+    return float(amount)
+
+
 def named_ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     try:
         pairs = {name: (float(low), float(high)) for name, (low, high) in (ranges or {}).items()}

@@ -94,6 +94,7 @@ def report(
         notes=tuple(notes),
         advice=advice,
         spending=findings.spending,
+        metric=findings.metric,
     )  # fmt: skip
 
 

@@ -11,24 +11,26 @@ import torch
 
 from ethosc.backend.vela import Vela
 from ethosc.data.spool import Spool
+from ethosc.errors import InputError
 from ethosc.export.artifact import Artifact
 from ethosc.graph.camera import adapted, as_camera_gives
 from ethosc.graph.fold import fold
 from ethosc.graph.model import Call, Model
-from ethosc.graph.saturation import Ranges, clamped, ranges_of, saturate
+from ethosc.graph.saturation import Ranges, saturate
 from ethosc.graph.signature import Signature
-from ethosc.graph.structure import Structure
 from ethosc.importers import Source
-from ethosc.pipeline import memory, reporting
-from ethosc.pipeline.evaluator import Examples, IntegerEvaluator, as_array
+from ethosc.pipeline import diagnostics, memory, reporting
+from ethosc.pipeline.evaluator import IntegerEvaluator, as_array
 from ethosc.pipeline.findings import findings
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
+from ethosc.pipeline.sampling import draw_samples, examples
 from ethosc.pipeline.shipping import ship
+from ethosc.quantize.calibration.samples import MIN_SAMPLES, Inputs
 from ethosc.quantize.candidate import Candidate
-from ethosc.quantize.plan import plan as plan_ranges
+from ethosc.quantize.outputs import unknown_calls
 from ethosc.quantize.post_training import quantize
-from ethosc.quantize.samples import CalibrationSet, Inputs, Samples, draw
+from ethosc.quantize.search import Limits
 from ethosc.report import Report
 from ethosc.runtime_weights import describe, vela_for
 from ethosc.tune import Tuner
@@ -52,37 +54,39 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
     # Pixels come with their levels stated, which must not make a float model pass for quantized.
     calibrate = options.quant.calibrates(source.model)
     options = replace(options, quant=replace(options.quant, calibrate=calibrate))
-    with vela_for(options.target) as vela, Spool() as spool:
+    with vela_for(options.target) as vela, Spool() as given, Spool() as played:
         model, signature = adapt(source, options)
-        originals = draw_samples(source, signature, samples, spool, options)
-        data = originals.mapped(lambda inputs: as_camera_gives(inputs, signature))
-        ranges = ranges_of(model, signature)
-        probes = examples(source, signature, originals.probes, ranges)
+        spools, stated = (given, played), options.quant.ranges
+        samples = _counted(samples, options)
+        stream = draw_samples(source, model, signature, samples, spools, options.quant)
+        source.verify(stream.data.read(stream.data.probes[:MIN_SAMPLES]))
+        if stream.saturated:
+            quant = replace(options.quant, ranges={**stated, **stream.saturated})
+            model, _ = adapt(source, options := replace(options, quant=quant))
+        probes, held_out = examples(source, model, signature, stream.data, stated)
+        data = stream.data.mapped(lambda inputs: as_camera_gives(inputs, signature))
+
         reserved = memory.beyond_scratch(signature, options, from_tflite=bool(source.original))
-        evaluator = IntegerEvaluator(probes, signature, _tuner(vela, options, reserved))
+        tuner, limits = _tuner(vela, options, reserved), _limits(options, reserved)
+        evaluator = IntegerEvaluator(probes, signature, tuner, held_out, options.quant.metric)
         while True:
-            quantized = quantize(
-                model, signature, data, options.quant, evaluator, _sram_limit(options, reserved)
-            )
+            quantized = quantize(model, signature, data, options.quant, evaluator, limits)
             plan = evaluator.plan(quantized.candidate)
             on_cpu = {x: plan.reasons.get(x, "") for x in plan.steps if isinstance(x, Call)}
             if not (revised := source.keeping(on_cpu)):
                 break
             source, (model, _) = revised, adapt(revised, options)
 
-        shipment = ship(
-            plan, source, evaluator.tuner, options, data.probes[0], bool(data.count), notes
-        )
-        plan = shipment.plan
-        judged = (
-            examples(source, signature, originals.held_out, ranges) if data.held_out else probes
-        )
-        is_given = source.original is not None and not calibrate
-        found = findings(quantized, data, judged, evaluator, options.quant, is_given=is_given)
+        first, is_given = probes.inputs[0], source.original is not None and not calibrate
+        shipment = ship(plan, source, tuner, options, first, bool(data.count), notes)
+        stream = replace(stream, data=data)
+        found = findings(quantized, stream, evaluator, options.quant, limits, is_given=is_given)
+    plan = shipment.plan
     if options.target.runtime_weights:
         notes.append(describe(options.target, [region.compiled for region in plan.regions]))
     report = reporting.report(shipment, options, found, notes)
-    sample = [as_array(x).copy() for x in data.probes[0][: len(signature.arguments)]]
+    diagnostics.require_time(report, options)
+    sample = [as_array(x).copy() for x in first[: len(signature.arguments)]]
     return Build(shipment.artifact(report, sample, options), quantized.candidate, plan)
 
 
@@ -92,35 +96,30 @@ def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
     signature = source.signature.with_state(options.state).with_integers(options.io)
     model = options.quant.with_float_modules(source.model)
     model, signature = adapted(model, signature, options.input_format, options.output_layout)
-    return saturate(fold(model), signature, options.quant.ranges), signature
+    model = fold(model)
+    if options.quant.calibrates(model):
+        model = _without_blind_ranges(model, signature, options.quant.ranges)
+    return saturate(model, signature, options.quant.ranges), signature
 
 
-def draw_samples(
-    source: Source, signature: Signature, samples: Iterable[Inputs], spool: Spool, options: Options
-) -> CalibrationSet:
-    """Without samples, the model's example stands in, and the count is 0."""
-    specs = plan_ranges(Structure(source.model))
-    masks = [
-        i for i, call in enumerate(source.model.inputs) if call in specs and specs[call].margin
-    ]
-    played = replace(source, signature=source.signature.with_state(options.state)).played(
-        _counted(samples, options)
-    )
-    data = draw(played, spool, source.model, masks, stream=bool(signature.state))
-    if not data.count:
-        only = [source.signature.fed_back(source.example_or_noise(), None)]
-        data = CalibrationSet(only, only, [], data.rest, 0)
-    source.verify(data.probes)
-    return data
+def _without_blind_ranges(model: Model, signature: Signature, ranges: Ranges) -> Model:
+    """What follows an operator that cannot be run has no values to calibrate on, so it stays on
+    the CPU, in float."""
+    unknown = unknown_calls(model)
+    for call, spec in model.edges(signature):
+        if call in unknown and (spec.integer or spec.name in ranges):
+            raise InputError(
+                f"{spec.name} depends on an operator that cannot be run here, so it cannot be "
+                "quantized. Leave it in float, or end the model before that operator"
+            )
+    reason = "it follows an operator that cannot be run here, so no range could be found for it"
 
+    def rule(old: Call, call: Call) -> Call | None:
+        if old not in unknown or not old.scope or old.cpu_reason:
+            return None
+        return replace(call, scope=replace(old.scope, cpu_reason=reason))
 
-def examples(source: Source, signature: Signature, samples: Samples, ranges: Ranges) -> Examples:
-    reference = source.reference()
-    results = [reference(clamped(inputs, signature.arguments, ranges)) for inputs in samples]
-    given = [as_camera_gives(inputs, signature) for inputs in samples]
-    return Examples(
-        given, [clamped(signature.as_given_out(x), signature.results, ranges) for x in results]
-    )
+    return model.rewrite(rule) if unknown else model
 
 
 def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:
@@ -139,7 +138,11 @@ def _tuner(vela: Vela, options: Options, reserved: int) -> Tuner:
     )
 
 
-def _sram_limit(options: Options, reserved: int) -> float:
+def _limits(options: Options, reserved: int) -> Limits:
     """When SRAM comes first, none is spent on precision."""
-    limit = options.goal.sram_budget or options.target.sram_size or math.inf
-    return 0 if options.goal.smallest else limit - reserved
+    target, firmware = options.target, options.target.firmware
+    sizes = options.goal.sram_budget or target.sram_size, firmware.arena_size if firmware else None
+    sram = 0 if options.goal.smallest else min(filter(None, sizes), default=math.inf) - reserved
+    return Limits(
+        target.clock_hz, sram, not (firmware and firmware.types) or "int16" in firmware.types
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,24 +20,27 @@ class Loss:
     advice: str
 
 
-def blame(noise: Noise, candidate: Candidate, signature: Signature) -> Iterator[Loss]:
-    """Largest share first."""
-    causes: dict[Origin, Counter[tuple[str, Call]]] = {}
+def blame(
+    noise: Noise, candidate: Candidate, signature: Signature, *, wide_edges: bool
+) -> Iterator[Loss]:
+    """Largest share first. Without `wide_edges`, the firmware takes no int16 input or output."""
+    causes: dict[Origin, dict[tuple[str, Call], float]] = {}
     for cause in "rounding", "clipping", "weights":
         for call, amount in getattr(noise, cause).items():
-            if cause != "weights" or call not in candidate.split:
-                causes.setdefault(call.origin, Counter())[cause, call] += amount
-    owner, edges = range_owners(candidate.storage.structure), candidate.model.edges(signature)
-    held = {owner.get(call) for call, spec in edges if spec.integer is INT8}
-    total = sum(amounts.total() for amounts in causes.values())
-    for origin, amounts in sorted(causes.items(), key=lambda item: -item[1].total()):
-        if amounts.total() > 0:
-            cause, call = amounts.most_common(1)[0][0]
-            advice = _advice(call, cause, candidate, is_held=call in held)
-            yield Loss(origin, amounts.total() / total, advice)
+            causes.setdefault(call.origin, {})[cause, call] = amount
+    owner, held = range_owners(candidate.storage.structure), {}
+    for call, spec in candidate.model.edges(signature):
+        if not wide_edges and spec in (*signature.arguments, *signature.results):
+            held[owner.get(call)] = "the board's firmware takes only 8 bits there"
+        elif spec.integer is INT8:
+            held[owner.get(call)] = "--io int8 holds it to int8: try --io int16, or leave --io out"
+    for origin, amounts in sorted(causes.items(), key=lambda item: -sum(item[1].values())):
+        if (lost := sum(amounts.values())) > 0:
+            cause, call = max(amounts, key=amounts.__getitem__)
+            yield Loss(origin, lost / noise.total, _advice(call, cause, candidate, held.get(call)))
 
 
-def _advice(call: Call, cause: str, candidate: Candidate, *, is_held: bool) -> str:
+def _advice(call: Call, cause: str, candidate: Candidate, held: str | None) -> str:
     """A range that ethosc chose clips only what would make every other value round worse."""
     if candidate.statistics is None or call.quant:
         if cause == "clipping":
@@ -48,8 +50,8 @@ def _advice(call: Call, cause: str, candidate: Candidate, *, is_held: bool) -> s
         return "rounding its weights loses most: --min-sqnr gives them a second part"
     if candidate.quants[call].dtype is INT16:
         return "it is int16 already: its values span too many magnitudes for one range"
-    if is_held:
-        return "--io int8 holds it to int8: try --io int16, or leave --io out"
+    if held:
+        return held
     if call.op == INPUT:
         return f"{cause} the input loses most: try --min-sqnr, or --io int16"
     if module := call.origin.module:

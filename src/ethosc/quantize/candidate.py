@@ -1,9 +1,9 @@
-"""A quantized model, and what the searches need to know about one."""
+"""A quantized model, and what the search needs to know about one."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -18,17 +18,8 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.weights import Weights
 from ethosc.ir import DType
 from ethosc.lower.partition import Region
-from ethosc.metrics import LOST_DB, OutputError, is_poor, quality, total_noise
-from ethosc.quantize.statistics import Statistics
-
-
-@dataclass(frozen=True)
-class Trade:
-    """What coarser weights cost, and the steps to each side of zero that each layer kept."""
-
-    allowed_db: float
-    loss_db: float
-    levels: Mapping[Call, int]
+from ethosc.quantize.calibration.statistics import Statistics
+from ethosc.quantize.objective import Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +29,11 @@ class Candidate:
     statistics: Statistics | None = None
     """None if the model states its own ranges."""
     dtypes: Mapping[Call, DType] = field(default_factory=dict)
-    """Where they are not left to the plan."""
+    """The types of the ranges that are not left to the plan."""
     clip: bool = False
     """Whether a range may leave out rare values, for a finer step."""
-    trade: Trade | None = None
+    levels: Mapping[Call, int] = field(default_factory=dict)
+    """For the layers with coarser weights, how many steps they have to each side of zero."""
 
     @cached_property
     def quants(self) -> Mapping[Call, QParams]:
@@ -78,7 +70,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Cost:
-    """Vela's estimates for one call."""
+    """The estimated cycles of one call."""
 
     cycles: int = 0
     constant_cycles: int = 0
@@ -87,7 +79,7 @@ class Cost:
 
 
 class Estimate(NamedTuple):
-    """Vela's estimates for a whole model."""
+    """The estimated costs of a whole model."""
 
     cycles: float
     sram: float
@@ -95,35 +87,17 @@ class Estimate(NamedTuple):
     """How many places in the model are left to the CPU."""
 
 
-def needs_mending(errors: Sequence[OutputError]) -> bool:
-    """Of a model's many outputs and columns, one or another varies little. So beside how it
-    varies, a signal is worth more than the free share of cycles only once it is lost."""
-    plain = [replace(error, variation_db=None, columns=()) for error in errors]
-    return is_poor(plain) or bool(quality(errors).min() < LOST_DB)
-
-
-def noise_of(real: np.ndarray, steady: np.ndarray) -> float:
-    """One number to compare candidates by. Where the steady figures are alike, the real decide."""
-    return total_noise(steady) + 0.1 * total_noise(real)
-
-
 class Evaluator(Protocol):
     """Lowers candidates, and measures them in the very integers that the NPU computes."""
 
-    def errors(
-        self, candidate: Candidate, chosen: tuple[int, ...] | None = None
-    ) -> list[OutputError]:
-        """On the probe samples, or on those at the `chosen` positions."""
+    def score(self, candidate: Candidate) -> Score:
+        """On the probe samples."""
 
-    def with_logits(self, candidate: Candidate) -> list[OutputError]:
-        """`errors`, and each again as `steady` has it. A probability may look good only because no
-        probe is near a decision."""
+    def verdict(self, candidate: Candidate) -> Score:
+        """On the held-out samples, or on the probes if there are none."""
 
-    def steady(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
-        """The figures of `errors`, with each probability's replaced by that of its logits."""
-
-    def unrounded(self, candidate: Candidate, chosen: tuple[int, ...] | None = None) -> np.ndarray:
-        """What `steady` would be if only the weights were rounded, and no activation."""
+    def unrounded(self, candidate: Candidate, chosen: Sequence[int]) -> Score:
+        """With only the weights rounded, on the probes at the `chosen` positions."""
 
     def region_inputs(self, candidate: Candidate) -> Mapping[Region, list[list[np.ndarray]]]:
         """What each lowered region reads, for each probe sample."""
@@ -134,4 +108,4 @@ class Evaluator(Protocol):
         """From one run of Vela."""
 
     def tuned(self, candidate: Candidate) -> Estimate:
-        """As it would ship, which takes many."""
+        """As the candidate would ship, which takes many runs of Vela."""

@@ -12,12 +12,10 @@ from ethosc.graph.saturation import Ranges
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.ir import INT8, INT16, DType
+from ethosc.metrics import Metric
 from ethosc.quantize.plan import range_owners
 
 T = TypeVar("T")
-DEFAULT_WEIGHT_LOSS_DB = 0.5
-# By default, weights may cost this much instead while every output stays above that.
-SPARE_LOSS_DB, AMPLE_DB = 5.0, 40.0
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,22 @@ class QuantConfig:
     min_sqnr: float | None = None
     weight_loss: float | None = None
     ranges: Ranges = field(default_factory=dict)
+    time_budget: float | None = None
+    """In seconds."""
+    metric: Metric | None = None
+    min_metric: float | None = None
     calibrate: bool | None = None
     """If false, only what the model has already quantized goes to the NPU. None asks the model."""
+
+    @property
+    def has_goal(self) -> bool:
+        """Whether the user has said how accurate the file must be."""
+        return self.min_sqnr is not None or self.min_metric is not None
+
+    @property
+    def searches(self) -> bool:
+        """Whether tensors may become int16 that the user has not set so."""
+        return self.precision is None or self.has_goal or self.time_budget is not None
 
     def calibrates(self, model: Model) -> bool:
         return not model.is_quantized if self.calibrate is None else self.calibrate
@@ -38,8 +50,8 @@ class QuantConfig:
     def require_applies(self, model: Model) -> None:
         if missing := unmatched(self.by_module, model.calls):
             raise InputError(f"the model has no module named, or of the type, {', '.join(missing)}")
-        asked = self.min_sqnr is not None or self.by_module or self.precision is INT16
-        if (asked or self.ranges) and not self.calibrates(model):
+        asked = self.has_goal or self.by_module or self.ranges or self.precision is INT16
+        if asked and not self.calibrates(model):
             raise InputError(
                 "the model is already quantized, so its precision and ranges cannot be chosen "
                 "here; give the float model, or choose them in the quantizer"

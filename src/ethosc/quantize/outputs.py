@@ -2,64 +2,135 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ethosc.graph.model import Call, aten
+from ethosc.graph.model import Call, Model, aten, map_leaves
+from ethosc.graph.signature import Signature
 from ethosc.graph.traits import Trait
-from ethosc.metrics import Meter
+from ethosc.ir import postorder
+from ethosc.metrics import MAX_COLUMNS, Meter
 
-MAX_PARTS = 16
-
-
-def output_parts(output: Any) -> dict[str, np.ndarray]:
-    """A mask for each part of a concatenation, since one range must serve them all.
-
-    The steps of a recurrent layer are not parts."""
-    moves = []
-    while isinstance(output, Call) and _is_view_or_copy(output):
-        moves.append(output)
-        output = output.args[0]
-    if not isinstance(output, Call) or output.op is not aten.cat.default or not output.is_float:
-        return {}
-    parts, dim = output.args
-    if len(parts) > MAX_PARTS or any(_moved_from(part).group for part in output.inputs):
-        return {}
-    labels = torch.cat([torch.full(part.shape, index) for index, part in enumerate(parts)], dim)
-    for move in reversed(moves):
-        labels = move.compute(lambda _, labels=labels: labels)  # type: ignore[misc]
-    masks = {
-        f"part {index + 1}, from {_moved_from(part).origin}": labels.numpy() == index
-        for index, part in enumerate(parts)
-        if isinstance(part, Call)
-    }
-    return {name: mask for name, mask in masks.items() if mask.any()}
+_PROBABILITIES = (aten.sigmoid.default, aten.hardsigmoid.default, aten.softmax.int)
 
 
-def _is_view_or_copy(call: Call) -> bool:
-    """A copy is where a quantized program rounds again."""
-    return call.has(Trait.MOVES) or call.op is aten.clone.default
+@dataclass(frozen=True)
+class Slices:
+    parts: dict[str, np.ndarray]
+    """A mask for each tensor that was joined into the output, since one range must serve them."""
+    probabilities: frozenset[str]
+    """The names of the parts that are probabilities, with "" if the whole output is one."""
+    logits: tuple[Call, ...]
+    """What those are computed from. A probability's error hangs on the rare sample that is near a
+    decision, so a few samples cannot tell which of two candidates is better. Its logits can."""
+    is_state: bool = False
+
+    def meter(self, name: str, limits: tuple[float, float] | None = None) -> Meter:
+        return Meter(name, self.parts, limits, self.probabilities, is_state=self.is_state)
 
 
-def _moved_from(call: Call) -> Call:
-    while _is_view_or_copy(call):
-        call = call.args[0]
-    return call
+WHOLE = Slices({}, frozenset(), (), is_state=True)
 
 
-def is_probability(output: Any) -> bool:
-    """Such an output is meant to be near zero most of the time, so only its whole size counts."""
-    op = _moved_from(output).op if isinstance(output, Call) else None
-    return op in (aten.sigmoid.default, aten.softmax.int)
+def slices_of_results(model: Model, signature: Signature) -> list[Slices]:
+    """A state matters only through the other outputs, so beside those it is judged as a whole."""
+    count, states = len(signature.results), {tie.output for tie in signature.state}
+    fed_back = states if not states.issuperset(range(count)) else set()
+    return [WHOLE if i in fed_back else slices_of(x) for i, x in enumerate(model.outputs[:count])]
 
 
-def logits_of(output: Any) -> Call | None:
-    """A probability's error hangs on the rare sample that is near a decision, so a few samples
-    cannot tell which of two candidates is better. Its logits can."""
-    return _moved_from(output).inputs[0] if is_probability(output) else None
+def slices_of(output: Any) -> Slices:
+    """Follows the output back through every move and concatenation, however they are nested."""
+    if not isinstance(output, Call) or not output.is_float:
+        return Slices({}, frozenset(), ())
+    calls = postorder([output], lambda call: call.inputs if _only_moves(call) else [])
+    chances = [call for call in calls if call.op in _PROBABILITIES]
+    has_joins = any(call.op is aten.cat.default for call in calls)
+    pieces = _pieces(output, calls) if has_joins else []
+    parts, probabilities = {}, set()
+    for number, (source, mask) in enumerate(pieces, 1):
+        parts[name := f"part {number}, from {source.origin}"] = mask
+        probabilities |= {name} if source in chances else set()
+    if all(call in chances or _only_moves(call) for call in calls):
+        probabilities.add("")
+    return Slices(parts, frozenset(probabilities), tuple(map(_logits, chances)))
 
 
-def meter_for(name: str, output: Any, limits: tuple[float, float] | None) -> Meter:
-    return Meter(name, output_parts(output), limits, in_detail=not is_probability(output))
+def _only_moves(call: Call) -> bool:
+    """A clamp counts, since a stated range adds one. So does a copy, which a quantized program
+    has wherever it rounds again."""
+    rearranges = call.has(Trait.SELECTS) and not call.has(Trait.POOLS | Trait.EXTREME)
+    alone = rearranges or call.has(Trait.CLAMPS) or call.op is aten.constant_pad_nd.default
+    return call.op in (aten.cat.default, aten.clone.default) or (alone and len(call.inputs) == 1)
+
+
+def _pieces(output: Call, calls: list[Call]) -> list[tuple[Call, np.ndarray]]:
+    """Each operand of an innermost concatenation gets a number, which is moved as its values are.
+
+    The steps of a recurrent layer are one piece. Where there are very many pieces, as from a loop,
+    so are all that come from one place in the model.
+    """
+    sources: list[Call] = []
+    numbered: dict[Call, Tensor] = {}
+    moved_from: dict[Call, Call] = {}
+
+    def numbers(x: Call | Tensor) -> Tensor:
+        if isinstance(x, Call) and x not in numbered:
+            sources.append(moved_from[x])
+            return torch.full(x.shape, float(len(sources)))
+        return numbered[x] if isinstance(x, Call) else torch.zeros(x.shape)
+
+    for call in calls:
+        source = call.inputs[0] if _only_moves(call) else None
+        if call.op is aten.cat.default:
+            numbered[call] = torch.cat(map_leaves(numbers, call.args[0]), call.args[1])
+        elif source not in numbered:
+            moved_from[call] = moved_from[source] if source else call
+        elif call.has(Trait.CLAMPS) or call.op is aten.constant_pad_nd.default:
+            widths = [] if call.has(Trait.CLAMPS) else call.args[1]
+            numbered[call] = torch.nn.functional.pad(numbered[source], widths)
+        else:
+            numbered[call] = call.compute(numbered.__getitem__)
+
+    labels = numbered[output].numpy()
+    groups: dict[Hashable, list[int]] = {}
+    for number in map(int, np.unique(labels[labels > 0])):
+        source = sources[number - 1]
+        key = source.origin if len(sources) > MAX_COLUMNS else source.group or number
+        groups.setdefault(key, []).append(number)
+    pieces = [(sources[each[0] - 1], np.isin(labels, each)) for each in groups.values()]
+    return [x for x in pieces if not x[1].all()] if len(pieces) <= MAX_COLUMNS else []
+
+
+def _logits(probability: Call) -> Call:
+    """The steps of a table before a sigmoid are never stored, so they are passed over."""
+    x = probability.inputs[0]
+    is_table = probability.has(Trait.POINTWISE)
+    while is_table and x.has(Trait.POINTWISE) and len(x.inputs) == 1 and _has_only_scalars(x):
+        x = x.inputs[0]
+    return x
+
+
+def _has_only_scalars(call: Call) -> bool:
+    return call.inputs[0].is_float and all(
+        x.numel() == 1 for x in call.args if isinstance(x, Tensor)
+    )
+
+
+def unknown_calls(model: Model) -> set[Call]:
+    """The calls whose values nobody knows: an operator that cannot be run, and all after it."""
+    found: set[Call] = set()
+    for call in model.calls:
+        if (call.scope and call.scope.is_opaque) or not found.isdisjoint(call.inputs):
+            found.add(call)
+    return found
+
+
+def calls_before(calls: Iterable[Call]) -> set[Call]:
+    """These calls, and all that they depend on."""
+    return set(postorder(calls, lambda call: call.inputs))

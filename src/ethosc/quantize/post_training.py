@@ -1,36 +1,37 @@
-"""Quantizes a model: proposes candidates, and lets the evaluator decide between them."""
+"""Post-training quantization: calibrates, applies the methods that measure better, and searches."""
 
 from __future__ import annotations
 
-import math
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from ethosc.errors import CompileError
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
-from ethosc.ir import INT16
+from ethosc.quantize import moves
+from ethosc.quantize.blame import blame
+from ethosc.quantize.calibration.histogram import affordable_headroom
+from ethosc.quantize.calibration.samples import CalibrationSet, Samples
+from ethosc.quantize.calibration.statistics import Statistics
 from ethosc.quantize.candidate import Candidate, Evaluator
-from ethosc.quantize.coarsen import Allowance, Coarsener
-from ethosc.quantize.config import AMPLE_DB, DEFAULT_WEIGHT_LOSS_DB, SPARE_LOSS_DB, QuantConfig
-from ethosc.quantize.promote import Promoter
-from ethosc.quantize.ranges import affordable_headroom
-from ethosc.quantize.refinements import (
-    LAST_REFINEMENTS,
-    RANGE_REFINEMENTS,
-    WEIGHT_REFINEMENTS,
-    Fit,
-    refine,
-)
-from ethosc.quantize.rounding import nearest_weights
-from ethosc.quantize.samples import CalibrationSet
-from ethosc.quantize.spend import spend
-from ethosc.quantize.target_sqnr import reach
+from ethosc.quantize.config import QuantConfig
+from ethosc.quantize.methods.bias_correction import correct_for_inputs, correct_for_weights
+from ethosc.quantize.methods.equalization import equalize
+from ethosc.quantize.methods.rotation import rotate
+from ethosc.quantize.methods.rounding import nearest_weights
+from ethosc.quantize.search import Limits, Search, meets_goal
+from ethosc.quantize.sensitivity import Noise, estimate_noise
 
 
 @dataclass(frozen=True)
 class Quantized:
     candidate: Candidate
-    narrow: Candidate
+    int8: Candidate
     """What it would be with no cycles spent on precision."""
+    allowance_db: float
+    loss_db: float
+    """What its coarser weights were allowed to cost, and what they do."""
 
 
 def quantize(
@@ -39,52 +40,131 @@ def quantize(
     data: CalibrationSet,
     config: QuantConfig,
     evaluator: Evaluator,
-    sram_limit: float,
+    limits: Limits,
 ) -> Quantized:
-    """Automatic precision takes no more SRAM than `sram_limit`, or than int8 if that is more."""
-    calibrates, fit = (
-        config.calibrates(model),
-        Fit(data.fit, data.probes, config, signature, evaluator),
-    )
+    """Raises `CompileError` if no candidate meets `min_sqnr` and `min_metric`."""
+    fit, probes, calibrates = data.read(data.fit), data.read(data.probes), config.calibrates(model)
     if calibrates:
-        candidate = refine(fit.calibrated(model), RANGE_REFINEMENTS, fit)
-        assert candidate.statistics
-        headroom = None
-        if config.precision is None or data.held_out:
-            headroom = affordable_headroom(evaluator.steady(candidate).min())
-        statistics = candidate.statistics.extended(data.rest(), headroom=headroom)
-        candidate = replace(candidate, statistics=statistics)
-        candidate = refine(candidate, WEIGHT_REFINEMENTS, fit)
+        base = _calibrated(model, signature, data, fit, config, evaluator)
     else:
-        candidate = Candidate(model, nearest_weights(model))
-
-    coarsener = Coarsener(candidate.model, data, evaluator, stream=bool(signature.state))
-    allowance, last = _allowance(config, model, data), LAST_REFINEMENTS if calibrates else ()
+        base = Candidate(model, nearest_weights(model))
+    finished: dict[Hashable, Candidate] = {}
 
     def finish(candidate: Candidate) -> Candidate:
-        return refine(coarsener.within(candidate, allowance), last, fit)
+        if calibrates and candidate.key not in finished:
+            corrected = correct_for_inputs(candidate, probes, evaluator)
+            finished[candidate.key] = _better(evaluator, candidate, corrected)
+        return finished.get(candidate.key, candidate)
 
-    def shorten(wide: Candidate, cycles: float) -> Candidate:
-        return refine(coarsener.taking(wide, cycles, narrow), last, fit)
+    # Two of every four probes are kept from GPTQ, to show whether its fit holds on other samples.
+    unfitted = [] if signature.state else [i for i in range(len(probes)) if i % 4 in (1, 2)]
+    hessian = [x for i, x in enumerate(fit) if i not in unfitted[: len(fit) // 4 + 2]]
+    subsets = [each for each in (range(len(probes)), unfitted[: len(fit) // 4 + 2]) if each]
+    in_detail = config.precision is None and calibrates and bool(evaluator.score(base).shortfall())
+    noise = functools.cache(lambda: estimate_noise(base, signature, fit, in_detail=in_detail))
+    found, cycles = _moves(base, signature, config, evaluator, limits, noise, len(fit))
+    build = moves.Builder(base, found, noise() if found else Noise(), hessian, fit)
+    search = Search(
+        found, build, finish, evaluator, config, limits,
+        cycles=cycles, subsets=subsets, has_outliers=bool(data.outliers.kept),
+        is_stream=bool(signature.state),
+    )  # fmt: skip
+    taken = search.result()
+    candidate = search.shipped(taken)
+    _require_goal(candidate, signature, fit, config, evaluator, limits)
+    return Quantized(candidate, search.int8, search.allowance, search.loss(taken))
 
-    narrow = final = finish(candidate)
-    promoter = Promoter(candidate, signature, config, data.fit, evaluator)
-    if calibrates and config.precision is None:
-        may_shorten = config.weight_loss is None
-        final = spend(promoter, narrow, finish, shorten if may_shorten else None, sram_limit)
-    if config.min_sqnr is not None:
-        final = reach(promoter, final, finish, config.min_sqnr)
-    return Quantized(final, narrow)
+
+def _better(evaluator: Evaluator, candidate: Candidate, other: Candidate) -> Candidate:
+    is_new = other.key != candidate.key
+    return (
+        other
+        if is_new and evaluator.score(candidate).db <= evaluator.score(other).db
+        else candidate
+    )
 
 
-def _allowance(config: QuantConfig, model: Model, data: CalibrationSet) -> Allowance:
-    floor = -math.inf if config.min_sqnr is None else config.min_sqnr
-    if len(data.fit) < 2:
-        # None is left to show whether the fit holds.
-        return Allowance(0)
-    if config.weight_loss is not None or not config.calibrates(model):
-        return Allowance(config.weight_loss or 0, floor)
-    # Whoever asks for int16 wants all the precision that it gives.
-    asked = config.precision is INT16 or INT16 in config.by_module.values()
-    spare = 0 if asked else SPARE_LOSS_DB
-    return Allowance(DEFAULT_WEIGHT_LOSS_DB, floor, spare, AMPLE_DB, is_default=True)
+def _calibrated(
+    model: Model,
+    signature: Signature,
+    data: CalibrationSet,
+    fit: Samples,
+    config: QuantConfig,
+    evaluator: Evaluator,
+) -> Candidate:
+    """With every method that costs no cycles, if the outputs measure better with it."""
+
+    def observed(model: Model) -> Candidate:
+        statistics = Statistics(model, fit)
+        dtypes = config.dtypes(statistics.structure, signature)
+        return Candidate(model, nearest_weights(model), statistics, dtypes, clip=len(fit) > 1)
+
+    best = observed(model)
+    # One sample is too few to say which channels are small.
+    for method in (rotate, equalize) if len(fit) > 1 else (rotate,):
+        if changed := method(best.model, fit):
+            best = _better(evaluator, best, observed(changed))
+    best = _better(evaluator, best, replace(best, clip=False))
+    headroom = None
+    if config.precision is None or data.held_out:
+        headroom = affordable_headroom(min(evaluator.score(best).steady.values(), default=0))
+    assert best.statistics
+    best = replace(best, statistics=best.statistics.extended(data.rest(), headroom=headroom))
+    return _better(evaluator, best, correct_for_weights(best, fit))
+
+
+def _moves(
+    base: Candidate,
+    signature: Signature,
+    config: QuantConfig,
+    evaluator: Evaluator,
+    limits: Limits,
+    noise: Callable[[], Noise],
+    samples: int,
+) -> tuple[Sequence[moves.Move], float]:
+    """All that the options allow, ranked, and the cycles that their prices are part of."""
+    is_float = base.statistics is not None
+    # With one sample, none is left to show whether GPTQ's fit holds.
+    trades = samples > 1 and (is_float if config.weight_loss is None else config.weight_loss > 0)
+    widens = is_float and config.searches
+    if not widens and not (trades and moves.has_large_layers(base)):
+        return [], 0
+    costs, found = evaluator.costs(base), list[moves.Move]()
+    if trades and (savings := moves.level_savings(base, costs)):
+        found += moves.level_moves(savings, noise())
+    if widens:
+        wide = moves.int16_moves(base, signature, config, noise(), costs)
+        found += (move for move in wide if limits.wide_edges or not move.is_edge)
+        found += moves.split_moves(base, noise(), costs)
+    return moves.ranked(found), sum(cost.cycles for cost in costs.values())
+
+
+def _require_goal(
+    candidate: Candidate,
+    signature: Signature,
+    samples: Samples,
+    config: QuantConfig,
+    evaluator: Evaluator,
+    limits: Limits,
+) -> None:
+    if not config.has_goal:
+        return
+    if unknown := [x.name for x in evaluator.verdict(candidate).errors if not x.is_measured]:
+        raise CompileError(
+            f"no accuracy can be promised for {', '.join(unknown)}, since an operator before it "
+            "cannot be run here"
+        )
+    if meets_goal(score := evaluator.verdict(candidate), config):
+        return
+    if config.min_sqnr is not None and score.lowest < config.min_sqnr:
+        goal, best = f"{config.min_sqnr:g} dB", f"the worst output has {score.lowest:.1f} dB"
+    else:
+        goal, best = f"a metric of {config.min_metric:g}", f"it is {score.metric:.4g}"
+    means = "within the time budget"
+    if config.time_budget is None:
+        means = "with int16 and two-part weights wherever the options and the SRAM allow them"
+    message = f"{goal} cannot be reached: {means}, {best}."
+    noise = estimate_noise(candidate, signature, samples, in_detail=False)
+    if loss := next(blame(noise, candidate, signature, wide_edges=limits.wide_edges), None):
+        message += f" Of what is left, {loss.origin} loses most, and {loss.advice}."
+    raise CompileError(message)

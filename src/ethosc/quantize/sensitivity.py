@@ -1,14 +1,14 @@
 """How much each rounding adds to the error in the outputs, from a few backward passes.
 
-The gradient of a random projection of the outputs says how far each element's error carries.
-Each output, and each part of one, is weighed by the inverse of its power, so all count alike.
+The gradient of a random projection of the outputs says how far each element's error carries. Each
+slice that the objective judges is weighed by the inverse of its power, so that all count alike.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,25 +19,34 @@ from torch import Tensor
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
 from ethosc.graph.qparams import QParams
+from ethosc.graph.signature import Signature
+from ethosc.graph.weights import MAX_LEVEL
 from ethosc.ir import postorder
-from ethosc.metrics import columns_of
-from ethosc.quantize.outputs import is_probability, logits_of, output_parts
+from ethosc.metrics import DORMANT, GAP, MIN_SAMPLES, columns_of, faint_slice
+from ethosc.quantize.calibration.samples import MIN_SAMPLES as MIN_PROBES
+from ethosc.quantize.calibration.samples import Inputs, Samples
+from ethosc.quantize.candidate import Candidate
+from ethosc.quantize.outputs import WHOLE, Slices, slices_of_results, unknown_calls
 from ethosc.quantize.plan import MASKED
 from ethosc.torch_private import map_tensors
 
 PASSES = 4
 
 
+def _amounts() -> defaultdict[Call, float]:
+    return defaultdict(float)
+
+
 @dataclass
 class Noise:
     """Shares of the outputs' power. They add up to an estimate of 1 / SQNR."""
 
-    rounding: Counter[Call] = field(default_factory=Counter)
-    clipping: Counter[Call] = field(default_factory=Counter)
-    weights: Counter[Call] = field(default_factory=Counter)
-    """From rounding a layer's weights to 8 bits."""
+    rounding: defaultdict[Call, float] = field(default_factory=_amounts)
+    clipping: defaultdict[Call, float] = field(default_factory=_amounts)
+    weights: defaultdict[Call, float] = field(default_factory=_amounts)
+    """From the error that a layer's weights really have, which may be none."""
     channels: dict[Call, np.ndarray] = field(default_factory=dict)
-    """That, for each of the layer's outputs."""
+    """From an error of half an int8 step at most, for each of a layer's outputs."""
 
     @property
     def total(self) -> float:
@@ -45,104 +54,131 @@ class Noise:
 
 
 def estimate_noise(
-    model: Model,
-    quants: Mapping[Call, QParams],
-    samples: Sequence[Sequence[Tensor]],
+    candidate: Candidate,
+    signature: Signature,
+    samples: Samples,
     *,
-    centred: bool = False,
-    passes: int = PASSES,
+    in_detail: bool,
+    quants: Mapping[Call, QParams] | None = None,
 ) -> Noise:
-    """If `centred`, an output's power is that of how it varies, and each column counts alike.
-    A probability answers for its own rounding, and its logits for all that comes before.
+    """`in_detail` weighs the outputs by their variation and their columns too. `quants` replaces
+    some of the candidate's ranges.
 
     No error is seen to pass through what has no gradient, such as a comparison.
     """
-    noise, random, floats = Noise(), torch.Generator().manual_seed(0), _float_ends(model)
-    logits = {x: source for x in floats if (source := logits_of(x))}
-    ends = Model(model.inputs, tuple(dict.fromkeys([*floats, *logits.values()])))
-    # A probability is near zero on most samples, so its power is taken over all of them.
-    chances = Model(model.inputs, tuple(logits))
-    powers = {end: x.square().mean(0) for end, x in _stacked(chances, samples if logits else ())}
-    samples = samples[:passes]
-    if centred and len(samples) == PASSES:
-        powers = {end: x.var(0) for end, x in _stacked(ends, samples)} | powers
-    with torch.inference_mode(False), torch.enable_grad():
-        for inputs in samples:
-            _one_pass(ends, quants, inputs, powers, random, noise, len(samples))
-    for call in logits.values():
-        # Its range is cut short only where the probability no longer changes.
-        del noise.clipping[call]
+    model, quants = candidate.model, {**candidate.quants, **(quants or {})}
+    unknown = unknown_calls(model)
+    # For an index or a mask, the floats that it was found from are judged.
+    earlier = postorder(model.results, lambda call: [] if call.is_float else call.inputs)
+    floats = [call for call in earlier if call.is_float and call not in unknown]
+    judged = zip(model.outputs, slices_of_results(model, signature), strict=False)
+    slices = {call: each for call, each in judged if isinstance(call, Call)}
+    logits = {x for call in floats for x in slices.get(call, WHOLE).logits}
+    ends = Model(
+        model.inputs, tuple(dict.fromkeys([*floats, *filter(logits.__contains__, model.calls)]))
+    )
+    noise, samples = Noise(), samples[: 4 * MIN_PROBES if logits else MIN_PROBES]
+    states = {model.outputs[tie.output]: tie.input for tie in signature.state}
+    importance = {}
+    for end, *each in zip(ends.outputs, *map(ends.run, samples), strict=True):
+        values = torch.stack(each).float().nan_to_num(0, 0, 0)
+        importance[end] = _importance(values, slices.get(end, WHOLE), in_detail=in_detail)
+        if end in states:
+            # The error in a state adds up from call to call, so it is weighed against the change.
+            change = values - torch.stack([x[states[end]] for x in samples]).nan_to_num(0, 0, 0)
+            importance[end] += _inverse(change.square().mean(0).sum())
+        if end in logits and end in quants:
+            # A range of logits is cut short only where the probability no longer changes.
+            importance[end] *= (values >= quants[end].low) & (values <= quants[end].high)
+
+    random, passes = torch.Generator().manual_seed(0), min(PASSES, len(samples))
+    for index, inputs in enumerate(samples[:passes]):
+        probes = {
+            end: (torch.randint(2, end.shape, generator=random) * 2 - 1)
+            * (x[index] / passes).sqrt()
+            for end, x in importance.items()
+        }
+        for call, value, gradient in _gradients(ends, quants, inputs, probes):
+            reach = gradient.float().nan_to_num(0, 0, 0).square()
+            if value is None:
+                _add_weights(noise, candidate, Layer(call), reach)
+                continue
+            quant = quants[call]
+            beyond = (value - value.clamp(quant.low, quant.high)).nan_to_num(0, 0, 0)
+            noise.clipping[call] += float((reach * beyond.square())[value > MASKED].sum())
+            # What is far below one step becomes zero, and errs by no more than itself.
+            rounding = value.square().nan_to_num(0).clamp(max=quant.scale**2 / 12)
+            noise.rounding[call] += float((reach * rounding).sum())
     return noise
 
 
-def _stacked(model: Model, samples: Sequence[Sequence[Tensor]]) -> Iterator[tuple[Call, Tensor]]:
-    """Each output, with its values on all the samples."""
-    for end, *values in zip(model.outputs, *map(model.run, samples), strict=True):
-        yield end, torch.stack(values).float()
+def _inverse(power: Tensor) -> Tensor:
+    return torch.where(power > 1e-30, 1 / power, 0)
 
 
-def _float_ends(model: Model) -> list[Call]:
-    """The float outputs. For an index or a mask, the floats that it was found from."""
-    earlier = postorder(model.results, lambda call: [] if call.is_float else call.inputs)
-    return [call for call in earlier if call.is_float]
+def _importance(values: Tensor, slices: Slices, *, in_detail: bool) -> Tensor:
+    """What a squared error of 1 would cost, in each element of each sample's `values`."""
+    power = values.square().mean(0)
+    has_detail = (
+        not slices.is_state and "" not in slices.probabilities and len(values) >= MIN_SAMPLES
+    )
+    masks = {"": np.ones(power.shape, bool), **slices.parts}
+    masks |= faint_slice(power.numpy(), slices.parts.values()) if has_detail else {}
+    total = torch.zeros_like(values)
+    for name, mask in masks.items():
+        inside = torch.tensor(mask)
+        if name not in slices.probabilities or (values * inside).max() >= DORMANT:
+            total += inside * _inverse(power[inside].sum())
+    if has_detail:
+        signal = values.square().reshape(len(values), -1).sum(1)
+        total[signal < GAP * signal.median()] += _inverse(signal.median()) * (
+            signal.mean() > GAP * signal.median()
+        )
+    if has_detail and in_detail:
+        for mask in [masks[""], *columns_of(power.shape).values()]:
+            total += torch.tensor(mask) * _inverse(values.var(0)[torch.tensor(mask)].sum())
+        if 0 < GAP * values.max() < -values.min():
+            total += (values > 0) * _inverse(values.relu().square().mean(0).sum())
+    return total
 
 
-def _one_pass(
-    model: Model,
-    quants: Mapping[Call, QParams],
-    inputs: Sequence[Tensor],
-    powers: Mapping[Call, Tensor],
-    random: torch.Generator,
-    noise: Noise,
-    passes: int,
-) -> None:
+def _add_weights(noise: Noise, candidate: Candidate, layer: Layer, reach: Tensor) -> None:
+    call, reach, weight = layer.call, layer.by_output(reach), layer.weight.float()
+    steps = weight.flatten(1).abs().amax(1) / MAX_LEVEL
+    each = (reach.flatten(1).sum(1) * steps**2).double().numpy() / 12
+    noise.channels[call] = noise.channels.get(call, 0) + each
+    if (rounded := candidate.weights.get(call)) and not rounded.remainder:
+        noise.weights[call] += float((reach * (torch.from_numpy(rounded.real) - weight) ** 2).sum())
+
+
+def _gradients(
+    model: Model, quants: Mapping[Call, QParams], inputs: Inputs, probes: Mapping[Call, Tensor]
+) -> Iterator[tuple[Call, Tensor | None, Tensor]]:
+    """Each stored call with its value and gradient, and each layer with None and its weights'."""
     values: dict[Call, Any] = {}
     weights: dict[Call, Tensor] = {}
-    for call in model.calls:
-        if call in model.inputs:
-            given = inputs[model.inputs.index(call)].clone()
-            values[call] = given.requires_grad_(given.is_floating_point())
-        elif Layer.of(call):
-            weights[call] = call.args[1].detach().requires_grad_()
-            values[call] = call.op(values[call.args[0]], weights[call], *call.args[2:])
-        elif is_probability(call) and logits_of(call) is call.inputs[0] in model.results:
-            values[call] = _cut_from_outputs(call, values, model)
-        else:
-            values[call] = _differentiable(call, values)
-    outputs = [x for x in model.results if x.is_float and values[x].requires_grad]
-    stored = [call for call in quants if call in values and values[call].requires_grad]
-    if not outputs:
-        return
-    gradients = torch.autograd.grad(
-        [values[x] for x in outputs],
-        [*(values[call] for call in stored), *weights.values()],
-        [_probe(x, powers.get(x), values[x].detach(), random) for x in outputs],
-        allow_unused=True,
-    )
-    for index, (call, gradient) in enumerate(zip([*stored, *weights], gradients, strict=True)):
-        if gradient is None:
-            continue
-        reach = gradient.nan_to_num(0, 0, 0).square() / passes
-        if index >= len(stored):
-            layer = Layer(call)
-            steps = layer.weight.flatten(1).abs().amax(1) / 127
-            each = (layer.by_output(reach).flatten(1).sum(1) * steps**2).double().numpy() / 12
-            noise.channels[call] = noise.channels.get(call, 0) + each
-            noise.weights[call] += each.sum()
-            continue
-        quant, value = quants[call], values[call].detach()
-        beyond = (value - value.clamp(quant.low, quant.high)).nan_to_num(0, 0, 0)
-        noise.clipping[call] += float((reach * beyond.square())[value > MASKED].sum())  # type: ignore[assignment]
-        # What is far below one step becomes zero, and errs by no more than itself.
-        rounding = value.square().nan_to_num(0).clamp(max=quant.scale**2 / 12)
-        noise.rounding[call] += float((reach * rounding).sum())  # type: ignore[assignment]
-
-
-def _cut_from_outputs(call: Call, values: Mapping[Call, Any], model: Model) -> Tensor:
-    """A probability's value. Unless the model goes on from it, gradients start afresh there."""
-    value = call.compute(values.__getitem__)
-    goes_on = any(not is_probability(user) for user in model.users[call])
-    return value if goes_on else value.detach().requires_grad_()
+    with torch.inference_mode(False), torch.enable_grad():
+        for call in model.calls:
+            if call in model.inputs:
+                given = inputs[model.inputs.index(call)].clone()
+                values[call] = given.requires_grad_(given.is_floating_point())
+            elif Layer.of(call):
+                weights[call] = call.args[1].detach().requires_grad_()
+                values[call] = call.op(values[call.args[0]], weights[call], *call.args[2:])
+            else:
+                values[call] = _differentiable(call, values)
+        outputs = [x for x in probes if values[x].requires_grad]
+        stored = [call for call in quants if call in values and values[call].requires_grad]
+        gradients: tuple[Tensor | None, ...] = ()
+        # Only the backward pass shows that some ops have no derivative. No estimate is made then.
+        with contextlib.suppress(RuntimeError):
+            projection = sum(((values[x] * probes[x]).sum() for x in outputs), torch.zeros(()))
+            wanted = [*(values[call] for call in stored), *weights.values()]
+            gradients = torch.autograd.grad(projection, wanted, allow_unused=True) if wanted else ()
+    found = [*((x, values[x].detach().float()) for x in stored), *((x, None) for x in weights)]
+    for (call, value), gradient in zip(found, gradients, strict=False):
+        if gradient is not None:
+            yield call, value, gradient
 
 
 def _differentiable(call: Call, values: Mapping[Call, Any]) -> Any:
@@ -156,17 +192,3 @@ def _differentiable(call: Call, values: Mapping[Call, Any]) -> Any:
     with torch.no_grad():
         value = call.compute(values.__getitem__)
     return map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), value)
-
-
-def _probe(output: Call, spread: Tensor | None, value: Tensor, random: torch.Generator) -> Tensor:
-    """`spread` is each element's power over the samples, if that is what counts."""
-    masks = list(output_parts(output).values())
-    energy = value.float().square()
-    if spread is not None and spread.any():
-        columns = [] if is_probability(output) else list(columns_of(output.shape).values())
-        masks, energy = columns or masks, spread
-    power = torch.zeros_like(energy)
-    for mask in list(map(torch.as_tensor, masks)) or [torch.ones_like(value, dtype=torch.bool)]:
-        power[mask] = energy[mask].nan_to_num(0, 0, 0).sum()
-    signs = torch.randint(2, value.shape, generator=random) * 2 - 1
-    return torch.where(power > 0, signs * power.rsqrt(), 0).to(value.dtype)

@@ -1,6 +1,6 @@
 """The figures of a compile and of a validation.
 
-Cycles, times and memory are Vela's estimates, not measurements on a board.
+Cycles, times and memory are estimates, not measurements on a board.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class LayerCost:
     """The most in use while it runs."""
     weight_bytes: int
     flash_bound: bool
-    """Reading its constants takes about as long as the whole layer."""
+    """It spends at least half its cycles waiting for its constants."""
     input_shape: tuple[int, ...] | None = None
     output_shape: tuple[int, ...] | None = None
     """Of its first input and its result, as the model has them. None where ethosc added it."""
@@ -99,6 +99,15 @@ class Promotion:
 
 
 @dataclass(frozen=True)
+class MetricFigure:
+    """The user's own measure."""
+
+    mean: float
+    """Over the samples that the errors are measured on."""
+    min_metric: float | None = None
+
+
+@dataclass(frozen=True)
 class Spending:
     """What was made more precise than int8, and what that cost."""
 
@@ -147,13 +156,19 @@ class CompileFigures:
     advice: tuple[str, ...]
     spending: Spending | None = None
     corrected_cycles: int | None = None
-    """`cycles`, with the scattered writes, kernel starts and command fetches that Vela omits."""
+    """The estimate if no kernel overlaps the one before it."""
     arena_bytes: int | None = None
     """All of the RAM that the runtime needs. It equals `sram_bytes` unless it lies in DRAM."""
     runtime: str | None = None
     """The one that `arena_bytes` is for, if that is known."""
     exact: bool | None = None
     """For a quantized .tflite, whether the file gives the bytes of the reference kernels."""
+    metric: MetricFigure | None = None
+
+    @property
+    def meets_metric(self) -> bool:
+        """The user has said what is accurate enough, so a low SQNR is no fault."""
+        return self.metric is not None and self.metric.min_metric is not None
 
     @property
     def all_warnings(self) -> tuple[str, ...]:
@@ -169,10 +184,13 @@ class ValidationFigures:
     errors: tuple[OutputError, ...]
     blame: tuple[Blame, ...]
     notes: tuple[str, ...]
+    metric: MetricFigure | None = None
 
     @property
     def worst_sqnr_db(self) -> float | None:
         """Over all outputs and their parts."""
         figures = [error.sqnr_db for error in self.errors]
-        figures += [part.sqnr_db for error in self.errors for part in error.parts]
+        figures += [
+            part.sqnr_db for error in self.errors for part in error.parts if not part.is_dormant
+        ]
         return min((figure for figure in figures if figure is not None), default=None)

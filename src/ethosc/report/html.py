@@ -5,7 +5,7 @@ from __future__ import annotations
 import jinja2
 from markupsafe import Markup
 
-from ethosc.report import breakdown, timeline, wording
+from ethosc.report import breakdown, history, timeline, wording
 from ethosc.report.data import CompileFigures
 from ethosc.report.plain import plain
 from ethosc.report.verdict import verdicts
@@ -39,6 +39,7 @@ def render(report: CompileFigures) -> str:
         by_source=breakdown.cycles_by_source(report.layers, macs),
         flash=breakdown.flash_by_layer(report),
         blame=breakdown.error_by_layer(report),
+        history=history.charts(report.errors),
         columns=columns,
         peak=peak,
         drawn_limit=drawn_limit,

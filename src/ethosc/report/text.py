@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ethosc.messages import short_name
 from ethosc.metrics import OutputError, is_poor
 from ethosc.report import wording
 from ethosc.report.data import Blame, CompileFigures, ValidationFigures
@@ -25,7 +26,7 @@ def report_text(report: CompileFigures) -> str:
     if report.errors:
         rows = [row for error in report.errors for row in _brief(error)]
         lines += ["", f"Error against {report.reference}", *columns(rows)]
-    if is_poor(report.errors):
+    if is_poor(report.errors) and not report.meets_metric:
         lines += _blame(report.blame[:BLAMED_IN_SUMMARY])
     return _joined(lines + _remarks(report.warnings, report.notes))
 
@@ -34,6 +35,7 @@ def validation_text(validation: ValidationFigures) -> str:
     lines = [
         f"Ran {counted(validation.samples, 'sample')} on {validation.ran}",
         *columns(wording.error_table(validation.errors)),
+        *([f"The metric is {wording.metric(validation.metric)}"] if validation.metric else []),
         *_blame(validation.blame[:BLAMED_IN_VALIDATION]),
     ]
     return _joined(lines + _remarks((), validation.notes))
@@ -67,17 +69,20 @@ def _figures(report: CompileFigures) -> Iterator[list[str]]:
         yield ["precision", wording.spending(report.spending, report.cycles)]
     if report.promotion:
         yield ["min SQNR", wording.promotion(report.promotion)]
+    if report.metric:
+        yield ["metric", wording.metric(report.metric)]
 
 
 def _brief(error: OutputError) -> Iterator[list[str]]:
-    if error.sqnr_db is None:
-        yield [error.name, f"{percent(error.agreement)} of values agree"]
-        return
-    yield [error.name, f"{decibels(error.sqnr_db)} SQNR, largest error {error.max_error:.3g}"]
-    for part in error.parts:
-        yield [f"  {part.name}", decibels(part.sqnr_db)]
-    for name, figure in wording.poor_aspects(error).items():
-        yield [f"  {name}", decibels(figure)]
+    name = short_name(error.name)
+    if not error.is_measured:
+        yield [name, wording.UNMEASURED]
+    elif error.sqnr_db is None:
+        yield [name, f"{percent(error.agreement)} of values agree"]
+    else:
+        figure = wording.DORMANT if error.is_dormant else f"{decibels(error.sqnr_db)} SQNR"
+        yield [name, f"{figure}, largest error {error.max_error:.3g}"]
+        yield from ([f"  {part}", text] for part, text in wording.part_rows(error).items())
 
 
 def _blame(blamed: Sequence[Blame]) -> list[str]:

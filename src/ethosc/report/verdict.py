@@ -47,6 +47,8 @@ def _accurate(report: CompileFigures) -> Verdict:
     sqnr, share = wording.lowest_sqnr(report.errors), wording.lowest_agreement(report.errors)
     facts = [] if sqnr is None else [f"Lowest SQNR: {wording.decibels(sqnr)}."]
     facts += [] if share is None else [f"Lowest agreement: {wording.percent(share)}."]
+    unseen = [x.name for x in report.errors if not x.is_measured or x.is_dormant]
+    facts += [f"Not measured: {', '.join(unseen)}."] if facts and unseen else []
     if not facts:
         return Verdict("Accurate?", "Unknown", "No output was measured.")
     for error in report.errors:
@@ -56,9 +58,13 @@ def _accurate(report: CompileFigures) -> Verdict:
             for x in sorted(poor, key=poor.__getitem__)[:1]
         ]
     evidence = " ".join(facts)
-    if is_poor(report.errors):
+    if report.metric:
+        evidence += f" The metric is {wording.metric(report.metric)}."
+    if is_poor(report.errors) and not report.meets_metric:
         bar = f"{POOR_DB:g} dB SQNR or {POOR_AGREEMENT:.0%} agreement"
         return Verdict("Accurate?", "No", f"{evidence} Less than {bar} counts as poor.")
+    if unseen:
+        return Verdict("Accurate?", "Unknown", evidence)
     if report.samples < 2:
         data = counted(report.samples, "calibration sample")
         return Verdict("Accurate?", "Unknown", f"{evidence} With {data}, that says little.")

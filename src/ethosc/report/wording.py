@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ethosc.metrics import MAX_DB, POOR_DB, OutputError, aspects
-from ethosc.report.data import CompileFigures, Promotion, Spending, SystemSummary, WeightTrade
+from ethosc.messages import short_name
+from ethosc.metrics import MAX_DB, POOR_DB, OutputError, details, sqnrs
+from ethosc.report.data import (
+    CompileFigures,
+    MetricFigure,
+    Promotion,
+    Spending,
+    SystemSummary,
+    WeightTrade,
+)
+
+DORMANT, UNMEASURED = "stayed near zero", "not measured"
 
 
 def size(count: int) -> str:
@@ -17,7 +27,7 @@ def exact_size(count: int) -> str:
 
 
 def corrected(cycles: int, estimate: int) -> str:
-    return f"{cycles:,} cycles, {cycles / max(estimate, 1) - 1:+.0%} for what Vela leaves out"
+    return f"{cycles:,} cycles, {cycles / max(estimate, 1) - 1:+.0%} if no kernels overlap"
 
 
 def duration(seconds: float) -> str:
@@ -79,13 +89,22 @@ def check(what_ran: str | None, delegates: int) -> str:
 
 def weight_trade(trade: WeightTrade) -> str:
     loss, limit = max(trade.loss_db, 0), trade.allowance_db
-    why = f" of the {limit:g} dB that --weight-loss allows" if limit else ", to pay for int16"
+    why = (
+        f" of the {limit:g} dB that --weight-loss allows"
+        if limit
+        else ", which was the best use of the cycles"
+    )
     layers = counted(len(trade.bits), "flash-bound layer")
     return f"{layers} rounded more coarsely, for {loss:.2f} dB{why}"
 
 
 def promotion(of: Promotion) -> str:
     return f"reached {decibels(of.reached_db)}, for a goal of {of.min_sqnr_db:g} dB"
+
+
+def metric(of: MetricFigure) -> str:
+    goal = "" if of.min_metric is None else f", for a goal of {of.min_metric:g}"
+    return f"{of.mean:.4g} on average{goal}"
 
 
 def spending(of: Spending, cycles: int) -> str:
@@ -100,14 +119,19 @@ def spending(of: Spending, cycles: int) -> str:
 
 def poor_aspects(error: OutputError) -> dict[str, float]:
     """Those that the output's own SQNR and its parts' do not show."""
-    shown = {"", *(part.name for part in error.parts)}
-    return {name: x for name, x in aspects(error).items() if x < POOR_DB and name not in shown}
+    return {name: figure for name, figure in details(error).items() if figure < POOR_DB}
+
+
+def part_rows(error: OutputError) -> dict[str, str]:
+    """What is shown under an output: its parts, and anything else that is poor."""
+    parts = {x.name: DORMANT if x.is_dormant else decibels(x.sqnr_db) for x in error.parts}
+    return parts | {name: decibels(figure) for name, figure in poor_aspects(error).items()}
 
 
 def lowest_sqnr(errors: Sequence[OutputError]) -> float | None:
     """Over the outputs and their parts."""
-    wholes = [error.sqnr_db for error in errors if error.sqnr_db is not None]
-    return min(wholes + [part.sqnr_db for error in errors for part in error.parts], default=None)
+    floats = (error for error in errors if error.sqnr_db is not None)
+    return min((figure for error in floats for figure in sqnrs(error).values()), default=None)
 
 
 def lowest_agreement(errors: Sequence[OutputError]) -> float | None:
@@ -125,9 +149,10 @@ def error_table(errors: Sequence[OutputError]) -> list[list[str]]:
         shares = error.clipped, error.agreement, error.accuracy, error.reference_accuracy
         cosine = "-" if error.cosine is None else f"{error.cosine:.5f}"
         figures = [decibels(error.sqnr_db), cosine, f"{error.max_error:.3g}", *map(percent, shares)]
-        rows.append([error.name, *figures])
         blanks = [""] * (len(heading) - 2)
-        details = {part.name: part.sqnr_db for part in error.parts} | poor_aspects(error)
-        rows += [[f"  {name}", decibels(figure), *blanks] for name, figure in details.items()]
+        rows.append(
+            [short_name(error.name), *(figures if error.is_measured else [UNMEASURED, *blanks])]
+        )
+        rows += [[f"  {name}", figure, *blanks] for name, figure in part_rows(error).items()]
     used = [at for at in range(len(heading)) if any(row[at] not in ("", "-") for row in rows)]
     return [[row[at] for at in used] for row in (heading, *rows)] if rows else []

@@ -371,6 +371,7 @@ class Importer:
             for side in (given, (*operator.outputs, *variables))
         )
         runnable = None if position in self._witness.unknown else alone
+        scope = replace(scope, is_opaque=runnable is None)
         equivalent = self._equivalent(operator, given)
         kept = KeptOperator(position, tuple(given), runnable, inputs, outputs, equivalent)
         examples = [

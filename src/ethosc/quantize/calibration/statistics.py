@@ -5,8 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten
@@ -15,12 +13,13 @@ from ethosc.graph.saturation import Saturation
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, DType
-from ethosc.quantize.plan import plan
-from ethosc.quantize.ranges import Curve, Histogram
+from ethosc.quantize.calibration.bounds import Interval, function_of, required_ranges
+from ethosc.quantize.calibration.histogram import Curve, Histogram
+from ethosc.quantize.plan import plan, range_owners
 
 # A reciprocal that varies by less than this factor is precise enough in int8.
 NARROW_SPREAD = 8
-# One that only scales zeros, and is this many times any other, is left out of the range.
+# A reciprocal that only scales zeros, and is this many times any other, is left out of the range.
 POLE = 8
 
 
@@ -29,6 +28,7 @@ class Statistics:
 
     def __init__(self, model: Model, samples: Iterable[Sequence[Tensor]]) -> None:
         self.structure = structure = Structure(model)
+        self.owners = range_owners(structure)
         self.specs = {
             call: spec for call, spec in plan(structure).items() if _is_read_on_npu(call, model)
         }
@@ -75,6 +75,15 @@ class Statistics:
                     self.histograms[call].observe(value)
                 for x in [x for x in inverses if self._products[x] is call]:
                     self.histograms[x].observe(_without_poles(inverses.pop(x), value))
+        self._required: dict[Histogram, list[float]] = {}
+        for call, ends in required_ranges(self.structure, self.seen).items():
+            if (owner := self.owners.get(call)) in self.histograms:
+                self._required.setdefault(self.histograms[owner], []).extend(ends)
+
+    def seen(self, call: Call) -> Interval:
+        """The least and the greatest value in the range that the call is stored in."""
+        seen = self.histograms.get(self.owners.get(call, call))
+        return (seen.low, seen.high) if seen and seen.low <= seen.high else (0.0, 0.0)
 
     def needed_type(self, call: Call) -> DType:
         need, seen = self.specs[call], self.histograms[call]
@@ -97,6 +106,9 @@ class Statistics:
         clip = clip and not self.specs[call].whole_range
         if (seen, dtype, clip) not in self._chosen:
             chosen = seen.choose(dtype, clip=clip, headroom=self.headroom, curve=self._curve(call))
+            ends = [chosen.low, chosen.high, *self._required.get(seen, ())]
+            if (min(ends), max(ends)) != (chosen.low, chosen.high):
+                chosen = QParams.covering(min(ends), max(ends), dtype)
             self._chosen[seen, dtype, clip] = chosen
         return self._chosen[seen, dtype, clip]
 
@@ -111,15 +123,8 @@ class Statistics:
         calls = self._functions.get(source, [])
         if not calls or not all(call.is_float for call in calls):
             return None
-
-        def curve(points: np.ndarray) -> np.ndarray:
-            values = {source: torch.from_numpy(points).to(source.dtype)}
-            for call in calls:
-                values[call] = call.compute(values.__getitem__).flatten()
-            ends = [values[call] for call in calls if not structure.is_inside_table(call)]
-            return torch.stack(ends).double().numpy()
-
-        return curve
+        ends = (call for call in calls if not structure.is_inside_table(call))
+        return function_of(structure, source, ends)
 
 
 def _without_poles(inverse: Tensor, product: Tensor) -> Tensor:

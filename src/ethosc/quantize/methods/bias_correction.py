@@ -1,8 +1,9 @@
-"""Lets each bias take up the mean error that reaches its layer, from every rounding before it.
+"""Bias correction: each bias takes up the mean error in its layer's result.
 
-A flat background rounds the same way at every pixel, so such errors add up where noise would
-cancel. They change with any change before them. So layers are corrected in order, in the NPU's own
-integers, each on what the corrected ones before it compute.
+First comes the error of the layer's own rounded weights. Last, once nothing else will change, comes
+the error of every rounding before the layer. A flat background rounds the same way at every pixel,
+so those errors add up where noise would cancel. Layers are corrected for them in order, in the
+NPU's own integers, each on what the corrected layers before it compute.
 """
 
 from __future__ import annotations
@@ -12,26 +13,41 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from ethosc import ir
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model
+from ethosc.graph.weights import Weights
 from ethosc.lower.partition import Region
+from ethosc.metrics import MIN_SAMPLES
+from ethosc.quantize.calibration.samples import ELEMENTS, Samples
 from ethosc.quantize.candidate import Candidate, Evaluator
-from ethosc.quantize.rounding import own_layers
-from ethosc.quantize.samples import Samples
-
-# All samples go through a layer together. Of the largest tensor, they hold so many elements.
-MAX_ELEMENTS = 1 << 24
-MIN_SAMPLES = 4
+from ethosc.quantize.methods.gptq import Moments, measure_inputs
+from ethosc.quantize.methods.rounding import own_layers
 
 
-def without_drift(candidate: Candidate, probes: Samples, evaluator: Evaluator) -> Candidate | None:
+def with_corrected_bias(layer: Layer, weights: Weights, moments: Moments) -> Weights:
+    errors = torch.from_numpy(weights.real) - layer.weight.float()
+    drift = (errors * layer.by_input(moments.mean)).flatten(1).sum(1)
+    return replace(weights, bias=(layer.bias.float() - drift.nan_to_num(0, 0, 0)).numpy())
+
+
+def correct_for_weights(candidate: Candidate, samples: Samples) -> Candidate:
+    calls = [x.call for x in own_layers(candidate.model) if x.call in candidate.weights]
+    moments = measure_inputs(candidate.model, samples, calls, covariance=False)
+    corrected = {x: with_corrected_bias(Layer(x), candidate.weights[x], moments[x]) for x in calls}
+    return replace(candidate, weights={**candidate.weights, **corrected})
+
+
+def correct_for_inputs(candidate: Candidate, probes: Samples, evaluator: Evaluator) -> Candidate:
+    """It holds only for the very ranges and weights that the candidate has."""
     model, weights = candidate.model, dict(candidate.weights)
-    probes = probes[: MAX_ELEMENTS // max(1, *(call.numel() for call in model.calls))]
+    # All samples go through a layer together, so the largest tensor limits their number.
+    probes = probes[: int(ELEMENTS / max(1, *(call.numel() for call in model.calls)))]
     layers = {x.call for x in own_layers(model)}.intersection(weights).difference(candidate.split)
     if len(probes) < MIN_SAMPLES or not layers:
-        return None
+        return candidate
     wanted = _channel_means(model, layers, probes)
     for region, feeds in evaluator.region_inputs(candidate).items():
         for call, drift in _drifts(region, feeds[: len(probes)], wanted).items():

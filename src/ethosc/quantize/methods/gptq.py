@@ -1,17 +1,16 @@
-"""Rounds a layer's weights so that the errors cancel on the inputs that it really gets.
+"""GPTQ: rounds a layer's weights so that the errors cancel on the inputs that it really gets.
 
-The bias takes up what the errors add on average. With coarser steps, each weight's error is also
-passed on to the weights not yet rounded, as far as their inputs move together (the GPTQ method).
-The inputs' covariance is taken as that of the channels times that of the kernel's taps. This
-needs far fewer samples than the whole of it, and so does not just learn the calibration data.
+Each weight's error is passed on to the weights not yet rounded, as far as their inputs move
+together. The Hessian, which is the covariance of those inputs, is taken as that of the channels
+times that of the kernel's taps. This needs far fewer samples than the whole Hessian, and so does
+not just learn the calibration data.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from torch import Tensor
 
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model, aten
-from ethosc.graph.structure import Structure
 from ethosc.graph.weights import MAX_LEVEL, Weights
 
 MAX_COMPENSATED_CHANNELS = 2048
@@ -39,22 +37,6 @@ class Moments:
     @property
     def mean(self) -> Tensor:
         return torch.as_tensor(self.total / self.pixels)
-
-
-def rounded_layers(model: Model) -> list[Layer]:
-    """Those that weigh a sum of squares are lowered in int32, from their float weights."""
-    exact = Structure(model).squares
-    return [layer for layer in map(Layer.of, model.calls) if layer and layer.call not in exact]
-
-
-def own_layers(model: Model) -> list[Layer]:
-    """Weights that several calls share must stay the same in all, and so are left out. So is an
-    audio front end, where a bias that mends the loud frames would drown the quiet ones."""
-    front_ends = Structure(model).front_ends
-    layers = [layer for layer in rounded_layers(model) if layer.call not in front_ends]
-    uses = Counter(layer.call.args[1].data_ptr() for layer in layers)
-    own = (layer for layer in layers if uses[layer.call.args[1].data_ptr()] == 1)
-    return [layer for layer in own if not layer.is_transposed and layer.weight.isfinite().all()]
 
 
 def measure_inputs(
@@ -90,26 +72,6 @@ def _add(moments: Moments, layer: Layer, value: Tensor, covariance: bool) -> Non
         moments.taps = moments.taps + taps @ taps.T
 
 
-def nearest_weights(model: Model) -> dict[Call, Weights]:
-    """For every layer whose constants are finite. Layers that share theirs share the result."""
-    rounded: dict[Hashable, Weights] = {}
-    found = {}
-    for layer in rounded_layers(model):
-        constants = [x for x in layer.call.args[1:3] if x is not None]
-        key = layer.call.op, layer.groups, *((x.data_ptr(), x.shape, x.stride()) for x in constants)
-        if key not in rounded and all(x.isfinite().all() for x in constants):
-            rounded[key] = Weights.nearest(layer.weight.float().numpy(), layer.bias.float().numpy())
-        if key in rounded:
-            found[layer.call] = rounded[key]
-    return found
-
-
-def with_corrected_bias(layer: Layer, weights: Weights, moments: Moments) -> Weights:
-    errors = torch.from_numpy(weights.real) - layer.weight.float()
-    drift = (errors * layer.by_input(moments.mean)).flatten(1).sum(1)
-    return replace(weights, bias=(layer.bias.float() - drift.nan_to_num(0, 0, 0)).numpy())
-
-
 def compensated_weights(layer: Layer, moments: Moments, levels: np.ndarray) -> Weights:
     """With each output's `levels` steps to each side of zero. `moments` must have the covariance.
 
@@ -119,13 +81,6 @@ def compensated_weights(layer: Layer, moments: Moments, levels: np.ndarray) -> W
     steps = np.abs(rows).max(1).astype(np.float64) / levels
     integers = _compensated(rows / np.where(steps > 0, steps, 1)[:, None], layer, moments)
     return Weights(np.ascontiguousarray(integers).reshape(layer.weight.shape), steps)
-
-
-def split_weights(layer: Layer) -> Weights:
-    """In two int8 parts, which together have about 16 bits."""
-    real = layer.weight.float().numpy()
-    first = Weights.nearest(real, layer.bias.float().numpy())
-    return replace(first, remainder=Weights.nearest(real - first.real))
 
 
 def _spread(covariance: Tensor | float, size: int, trust: float) -> np.ndarray | None:

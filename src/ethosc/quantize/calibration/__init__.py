@@ -1,0 +1,1 @@
+"""What the calibration data says: which samples to use for what, and the range of each tensor."""

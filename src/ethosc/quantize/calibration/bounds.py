@@ -1,0 +1,152 @@
+"""Outputs with known bounds, such as probabilities, and the room that their logits need.
+
+A detector is often calibrated on data in which it never fires. Ranges from that data alone would
+end just above the background, and the compiled model could then never fire either.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from ethosc.graph.layers import Layer
+from ethosc.graph.model import INPUT, Call, aten
+from ethosc.graph.saturation import Saturation
+from ethosc.graph.structure import Structure
+from ethosc.graph.traits import Trait
+from ethosc.ir import INT8, postorder
+from ethosc.metrics import DORMANT
+
+Interval = tuple[float, float]
+
+_SQUASHES = (aten.sigmoid.default, aten.hardsigmoid.default, aten.tanh.default)
+_AVERAGES = (aten.mean.dim, aten.avg_pool1d.default, aten.avg_pool2d.default)
+# A value counts as having reached its bound within half a step of int8.
+_NEAR = 0.5 / (INT8.max - INT8.min)
+# Functions are tried at these values, which are densest near zero.
+_GRID = np.sinh(np.linspace(-12, 12, 4001))
+
+
+def required_ranges(structure: Structure, seen: Callable[[Call], Interval]) -> dict[Call, Interval]:
+    """The values that tensors must be able to hold, whether or not calibration has `seen` them."""
+    calls = postorder(structure.model.results, lambda call: _passed_on(call, structure))
+    bounds: dict[Call, Interval] = {}
+    logits: dict[Call, Interval] = {}
+    for call in filter(lambda x: x.is_float and x.group is None, calls):
+        source = structure.source.get(call)
+        known = [bounds[x] for x in _passed_on(call, structure) if x in bounds]
+        if call.op is aten.softmax.int and _can_decide(call, seen):
+            # Any class must be able to beat the highest score that was seen.
+            bounds[call] = 0.0, 1.0
+            logits[call.inputs[0]] = 0.0, seen(call.inputs[0])[1] - math.log(_NEAR)
+        elif source and known:
+            results = function_of(structure, source, [call])(np.linspace(*known[0]))
+            if np.abs(results).max() <= np.abs(known[0]).max() or _is_straight(results[0]):
+                bounds[call] = results.min(), results.max()
+        elif source and source.is_float and (found := _squashed(call, structure)):
+            bounds[call], logits[source] = found
+        elif call.op is aten.mul.Tensor and len(known) == 2:
+            bounds[call] = _hull([np.outer(known[0], known[1]).ravel()])
+        elif known and call.op is not aten.mul.Tensor:
+            bounds[call] = _hull(known)
+
+    required: dict[Call, Interval] = {}
+    needed = [x for x in structure.model.results if x in bounds or isinstance(x.group, Saturation)]
+    for call in postorder(
+        needed, lambda x: _passed_on(x, structure) if _is_open(x, bounds) else []
+    ):
+        if call in bounds:
+            required[call] = _hull([bounds[call], required.get(call, (0, 0))])
+        for x in postorder([call], _averaged) if call in logits else ():
+            if x.op != INPUT:
+                required[x] = _hull([logits[call], required.get(x, (0, 0))])
+    return required
+
+
+def function_of(
+    structure: Structure, source: Call, ends: Iterable[Call]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """From values of `source` to a row of results for each of these pointwise functions of it."""
+    ends = list(ends)
+    steps = postorder(ends, lambda call: [x for x in call.inputs if x is not source])
+
+    def function(points: np.ndarray) -> np.ndarray:
+        values = {source: torch.from_numpy(points).to(source.dtype)}
+        for call in steps:
+            values[call] = call.compute(values.__getitem__).flatten()
+        return torch.stack([values[call] for call in ends]).double().numpy()
+
+    return function
+
+
+def _is_open(call: Call, bounds: dict[Call, Interval]) -> bool:
+    return call in bounds or isinstance(call.group, Saturation)
+
+
+def _passed_on(call: Call, structure: Structure) -> list[Call]:
+    """The tensors from whose bounds those of the call follow."""
+    if isinstance(call.group, Saturation):
+        return call.inputs
+    if call in structure.source:
+        return [structure.source[call]]
+    passes = call.has(Trait.SELECTS | Trait.JOINS | Trait.SOFTMAX) or call.op in _AVERAGES
+    passes |= call.op in (aten.clone.default, aten.mul.Tensor)
+    return [x for x in call.inputs if x.is_float] if passes else []
+
+
+def _averaged(call: Call) -> list[Call]:
+    """The tensors that must go as far as the call does, for it to get there."""
+    sums = call.op in (aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, *_AVERAGES)
+    passes = sums or call.has(Trait.SELECTS | Trait.JOINS | Trait.CLAMPS)
+    return [x for x in call.inputs if x.is_float] if passes else []
+
+
+def _squashed(call: Call, structure: Structure) -> tuple[Interval, Interval] | None:
+    """If a function of one tensor levels off on both sides: its bounds, and where it reaches them.
+
+    A clamp far from zero is more often a guard than a scale, so it does not count.
+    """
+    source = structure.source[call]
+    steps = postorder([call], lambda each: [x for x in each.inputs if x is not source])
+    (results,) = function_of(structure, source, [call])(_GRID)
+    if not np.isfinite(results).all() or (results[[0, -1]] != results[[1, -2]]).any():
+        return None
+    low, high = sorted(results[[0, -1]])
+    is_unit = any(x.has(Trait.CLAMPS) for x in steps) and -1 <= low < high <= 1
+    if not (is_unit or any(x.op in _SQUASHES for x in steps)):
+        return None
+    margin = _NEAR * (high - low)
+    (inside,) = np.nonzero((results > low + margin) & (results < high - margin))
+    if not len(inside) or inside[0] == 0 or inside[-1] == len(_GRID) - 1:
+        return None
+    return (low, high), (_GRID[inside[0] - 1], _GRID[inside[-1] + 1])
+
+
+def _can_decide(softmax: Call, seen: Callable[[Call], Interval]) -> bool:
+    """Whether any class can win outright. It cannot if the layers that make the scores are too weak
+    for that, even when each of their inputs is at the end of its range that suits the class."""
+    if seen(softmax)[1] > 0.5:
+        return True
+    for call in postorder(softmax.inputs, _averaged):
+        if layer := Layer.of(call):
+            rows, (low, high) = layer.weight.float().flatten(1), seen(call.args[0])
+            best = torch.where(rows > rows.mean(0), high, low)
+            if ((best @ rows.T + layer.bias).softmax(1).diagonal() > 1 - DORMANT).any():
+                return True
+        elif call.op != INPUT and not _averaged(call):
+            return any(x.op != INPUT for x in call.inputs)
+    return False
+
+
+def _is_straight(results: np.ndarray) -> bool:
+    return bool(
+        np.allclose(results, np.linspace(results[0], results[-1], len(results)), atol=_NEAR)
+    )
+
+
+def _hull(intervals: Iterable[Iterable[float]]) -> Interval:
+    ends = [float(end) for interval in intervals for end in interval]
+    return min(ends), max(ends)

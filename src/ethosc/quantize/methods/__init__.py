@@ -1,0 +1,1 @@
+"""Published methods that lower the error at no cost in cycles, and the rounding of weights."""

@@ -1,0 +1,392 @@
+"""Mixed precision: one list of moves, ranked by noise against cycles, and where to stop in it.
+
+This is a greedy Pareto search, as in AIMET. It starts from the fastest model: all int8, with the
+coarsest weights. Each prefix of the list is a candidate, more precise and slower than the one
+before, so a bisection finds the shortest that is good enough, or the longest that is fast enough.
+The default, `weight_loss`, `min_sqnr`, `min_metric` and `time_budget` only choose where to stop.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ethosc.ir import INT16
+from ethosc.quantize.candidate import Candidate, Estimate, Evaluator
+from ethosc.quantize.config import QuantConfig
+from ethosc.quantize.moves import Builder, Kind, Move
+from ethosc.quantize.objective import MARGIN_DB, SPARE_LOSS_DB, WEIGHT_LOSS_DB, Score, weight_loss
+
+# The shares of int8's cycles that the default may add: in any case, and while an output is poor.
+NEARLY_FREE, WHILE_POOR = 0.03, 0.15
+# In a model that runs in less than this many seconds, accuracy matters more than any share.
+QUICK = 1e-3
+# Fewer seconds than this are lost in the time that it takes to start the NPU.
+NO_TIME = 1e-6
+# A smaller gain than this is not worth a cycle, nor a change to firmware.
+MIN_GAIN_DB = 0.3
+# Prefixes whose cycles differ by less than this share are not told apart.
+RESOLUTION = 0.005
+# So many times, a limit on cycles is aimed at anew, with what the last try has shown.
+TRIES = 4
+
+Moves = Sequence[Move]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the hardware and its firmware allow."""
+
+    clock_hz: float
+    sram: float = math.inf
+    """No candidate takes more than this, or than int8 if that is more."""
+    wide_edges: bool = True
+    """Whether firmware can take inputs and outputs of int16."""
+
+
+class Search:
+    def __init__(
+        self,
+        moves: Moves,
+        build: Builder,
+        finish: Callable[[Candidate], Candidate],
+        evaluator: Evaluator,
+        config: QuantConfig,
+        limits: Limits,
+        *,
+        cycles: float,
+        subsets: Sequence[Sequence[int]],
+        has_outliers: bool,
+        is_stream: bool,
+    ) -> None:
+        """`moves` are ranked. `finish` makes the last corrections to a candidate, and `cycles` is
+        roughly what one takes. The loss of coarser weights is measured on each of the `subsets` of
+        the probes."""
+        self.moves, self.build, self.finish, self.evaluator = moves, build, finish, evaluator
+        self.config, self.limits = config, limits
+        self.cycles, self.subsets, self.has_outliers = cycles, subsets, has_outliers
+        self.is_stream = is_stream
+        self.levels = [move for move in moves if move.kind is Kind.LEVELS]
+        self.allowance = self._allowance()
+        self.int8_moves = self._with_fine_weights([], self.allowance)
+        self.int8 = self.shipped(self.int8_moves)
+        """What `precision="int8"` gives, or whichever types the user has set."""
+
+    def shipped(self, taken: Moves) -> Candidate:
+        return self.finish(self.build(taken))
+
+    def result(self) -> Moves:
+        """The moves to take. They miss the user's goal or budget only if all candidates do."""
+        config = self.config
+        if config.time_budget is not None:
+            taken = self._within_time(config.time_budget * self.limits.clock_hz)
+        else:
+            taken = self._automatic() if config.precision is None else self.int8_moves
+            for held_out in (False, True) if config.has_goal else ():
+                taken = self._reaching_goal(taken, held_out=held_out)
+        return self._unless_int16_beats(taken)
+
+    # Where to stop
+
+    def _allowance(self) -> float:
+        """The dB that coarser weights may cost."""
+        config = self.config
+        if config.weight_loss is not None or not self.levels:
+            return config.weight_loss or 0.0
+        score = self.evaluator.score(self.build.base)
+        if any(error.is_dormant for error in score.errors):
+            # What they would cost on the events that matter cannot be measured.
+            return 0.0
+        # Whoever asks for int16 wants all the precision that it gives.
+        if config.precision is INT16 or INT16 in config.by_module.values():
+            return WEIGHT_LOSS_DB
+        return min(max(score.spare_db, WEIGHT_LOSS_DB), SPARE_LOSS_DB)
+
+    def loss(self, taken: Moves) -> float:
+        """The dB that coarser weights cost the candidate."""
+        fine, coarse, evaluator = self.build(taken, self.levels), self.build(taken), self.evaluator
+        if not coarse.levels:
+            return 0.0
+        return max(
+            weight_loss(
+                evaluator.score(fine), *(evaluator.unrounded(x, at) for x in (fine, coarse))
+            )
+            for at in self.subsets
+        )
+
+    def _with_fine_weights(self, taken: Moves, allowance: float) -> Moves:
+        """`taken`, and as many levels as keep the loss within the allowance."""
+        fine = [*taken, *_without(self.levels, taken)]
+        if not allowance:
+            return fine
+        chosen = self._shortest(taken, self.levels, lambda each: self.loss(each) <= allowance)
+        if len(chosen) == len(fine):
+            return fine
+        before, after = (self.evaluator.estimated(self.build(x)).cycles for x in (fine, chosen))
+        return chosen if after < (1 - 2 * RESOLUTION) * before else fine
+
+    def _automatic(self) -> Moves:
+        """int16 where it is nearly free, and for a price while an output is poor."""
+        taken, evaluator = self.int8_moves, self.evaluator
+        if not _without(self.moves, self.levels):
+            return taken
+        limit = (1 + NEARLY_FREE) * evaluator.tuned(self.int8).cycles
+        if self.config.has_goal:
+            # A goal of the user's replaces the default's own idea of what is good enough.
+            return self._improved(taken, limit)
+        taken = self._improved(self._mended(taken, held_out=False), limit)
+        probed, judged = (x(self.shipped(taken)) for x in (evaluator.score, evaluator.verdict))
+        is_surprise = not probed.shortfall() or judged.db < probed.db - MARGIN_DB
+        return self._mended(taken, held_out=True) if is_surprise else taken
+
+    def _improved(self, taken: Moves, limit: float) -> Moves:
+        """As precise as `limit` cycles allow, with no change that the caller would see.
+
+        A stream is an exception. Its level will vary far more than it did in calibration, so it
+        takes int16 wherever that fits, at its edges too.
+        """
+        if self.evaluator.tuned(self.shipped(taken)).cycles > limit:
+            return taken
+        moves = [move for move in _without(self.moves, taken) if move.kind is not Kind.SPLIT]
+        if not self.is_stream:
+            # The tail of the list, which all together removes little noise, is not worth a cycle.
+            total, moves = sum(x.noise for x in moves), [x for x in moves if not x.is_edge]
+            remaining = np.cumsum([move.noise for move in reversed(moves)])
+            moves = moves[: np.count_nonzero(remaining > NEARLY_FREE * total)]
+        return self._shipping(self._longest, taken, moves, limit, gain=self.evaluator.score)
+
+    def _mended(self, taken: Moves, *, held_out: bool) -> Moves:
+        """The fewest more moves that leave no output poor, or else that gain what can be gained."""
+        evaluator, judge = (
+            self.evaluator,
+            self.evaluator.verdict if held_out else self.evaluator.score,
+        )
+        if not (score := judge(self.shipped(taken))).shortfall():
+            return taken
+        usual, moves = evaluator.tuned(self.int8).cycles, self.moves
+        limit = math.inf
+        if usual >= QUICK * self.limits.clock_hz:
+            moves = [move for move in moves if move.kind is not Kind.SPLIT]
+            # Whatever coarser weights have saved, a poor model may give back.
+            fine, coarse = (
+                evaluator.estimated(self.build(x)).cycles for x in (self.levels, self.int8_moves)
+            )
+            share = (
+                max(WHILE_POOR, fine / coarse - 1 + NEARLY_FREE)
+                if score.is_plainly_poor
+                else NEARLY_FREE
+            )
+            limit = math.inf if self.has_outliers else (1 + share) * usual
+
+        def as_good_as(best: Moves, margin: float) -> Callable[[Moves], bool]:
+            least = self._score(best, held_out).shortfall(margin)
+            allowed = least + 3 * MIN_GAIN_DB if least else 0
+            return lambda each: self._score(each, held_out).shortfall(margin) <= allowed
+
+        def choose(start: Moves, allowed: Moves, aim: float) -> Moves:
+            pool = self._longest(start, allowed, aim)
+            pool = self._fewest_edges(start, pool, as_good_as(pool, 0))
+            # The held-out samples may be a long stream, so they are measured as seldom as can be.
+            step = WHILE_POOR if held_out else RESOLUTION
+            return self._shortest(start, pool, as_good_as(pool, MARGIN_DB), step)
+
+        return self._shipping(choose, taken, moves, limit, gain=judge)
+
+    def _reaching_goal(self, taken: Moves, *, held_out: bool) -> Moves:
+        """The fewest more moves with which `min_sqnr` and `min_metric` hold."""
+
+        def is_met(each: Moves) -> bool:
+            return meets_goal(self._score(each, held_out), self.config)
+
+        def choose(start: Moves, allowed: Moves, aim: float) -> Moves:
+            return self._shortest(start, self._fewest_edges(start, allowed, is_met), is_met)
+
+        return taken if is_met(taken) else self._shipping(choose, taken, self.moves, math.inf)
+
+    def _within_time(self, limit: float) -> Moves:
+        """The most accurate candidate that fits. If none does, it is the fastest."""
+
+        def choose(start: Moves, allowed: Moves, aim: float) -> Moves:
+            pool = self._longest(start, allowed, aim)
+            least = self._score(pool, False).db - MIN_GAIN_DB
+            return self._fewest_edges(start, pool, lambda x: self._score(x, False).db >= least)
+
+        fits_int8 = self.evaluator.tuned(self.int8).cycles <= limit
+        taken = self.int8_moves if fits_int8 or self.config.weight_loss is not None else []
+        return self._shipping(choose, taken, self.moves, limit, gain=self.evaluator.score)
+
+    def _unless_int16_beats(self, taken: Moves) -> Moves:
+        """Between two int16 tensors nothing need be converted, so all may cost less than some."""
+        evaluator, wide = self.evaluator, [x for x in self.moves if x.kind is Kind.INT16]
+        if set(taken).issuperset(wide):
+            return taken
+        ours = self.shipped(taken)
+        roughly = (1 + NEARLY_FREE) * evaluator.estimated(self.build(taken)).cycles
+        if evaluator.estimated(self.build(wide, set(taken) & set(self.levels))).cycles > roughly:
+            return taken
+        loss = (
+            min(WEIGHT_LOSS_DB, self.allowance)
+            if self.config.weight_loss is None
+            else self.allowance
+        )
+        plain = self._with_fine_weights(wide, loss)
+        if evaluator.estimated(self.build(plain)).cycles > roughly:
+            return taken
+        theirs = self.shipped(plain)
+        costs, cycles = evaluator.tuned(theirs), evaluator.tuned(theirs).cycles
+        # Where int8 is good enough, firmware should not have to change for a microsecond.
+        is_content = not self.is_stream and any(x.is_edge for x in wide) and self._is_content()
+        cycles += is_content * NO_TIME * self.limits.clock_hz
+        if (
+            cycles > evaluator.tuned(ours).cycles
+            or not self._fits_memory(costs)
+            or evaluator.score(theirs).db <= evaluator.score(ours).db
+            or not meets_goal(evaluator.verdict(theirs), self.config)
+        ):
+            return taken
+        if is_content and cycles > evaluator.tuned(self.int8).cycles:
+            return self._improved(self.int8_moves, costs.cycles - 1)
+        return plain
+
+    def _is_content(self) -> bool:
+        """Whether nothing more was asked for than the default, and int8 already gives that."""
+        is_default = not self.config.has_goal and self.config.time_budget is None
+        return is_default and not self.evaluator.verdict(self.int8).shortfall()
+
+    # How to get there
+
+    def _score(self, taken: Moves, held_out: bool) -> Score:
+        """A quick one to search by, or else one of the finished file on samples it has not met."""
+        evaluator = self.evaluator
+        return (
+            evaluator.verdict(self.shipped(taken))
+            if held_out
+            else evaluator.score(self.build(taken))
+        )
+
+    def _shortest(
+        self, taken: Moves, moves: Moves, holds: Callable[[Moves], bool], step: float = RESOLUTION
+    ) -> Moves:
+        """`taken`, with the shortest prefix of the other `moves` that holds, or else with all.
+
+        The prefixes that are tried differ by at least the share `step` of the cycles.
+        """
+        left, stops, cycles = _without(moves, taken), [0], 0.0
+        for count, move in enumerate(left, 1):
+            cycles += move.cycles
+            if cycles >= step * self.cycles or count == len(left):
+                stops.append(count)
+                cycles = 0.0
+        place = bisect.bisect_left(stops[:-1], True, key=lambda n: holds([*taken, *left[:n]]))
+        return [*taken, *left[: stops[place]]]
+
+    def _fewest_edges(self, taken: Moves, moves: Moves, holds: Callable[[Moves], bool]) -> Moves:
+        """`taken` and the other `moves`, with only as many of the noisiest edges as it takes."""
+        left = _without(moves, taken)
+        edges = sorted((move for move in left if move.is_edge), key=lambda move: -move.noise)
+
+        def keeping(count: int) -> Moves:
+            return [*taken, *_without(left, edges[count:])]
+
+        return keeping(bisect.bisect_left(range(len(edges)), True, key=lambda n: holds(keeping(n))))
+
+    def _longest(self, taken: Moves, moves: Moves, aim: float) -> Moves:
+        """`taken`, with the longest prefix of the other `moves` that one run of Vela puts within
+        `aim` cycles. A move that would not fit even alone is passed over."""
+        left, evaluator = _without(moves, taken), self.evaluator
+        if not left:
+            return taken
+        start, whole = (evaluator.estimated(self.build(taken, x)) for x in ([], left))
+        if whole.cycles <= aim and whole.on_cpu <= start.on_cpu:
+            return [*taken, *left]
+        room, best, low, high = aim - start.cycles, list[Move](), 0.0, math.inf
+        budget = min(room, sum(move.cycles for move in left) / 2)
+        for _ in range(TRIES if room > 0 else 0):
+            chosen = _best_buys(left, budget)
+            costs = evaluator.estimated(self.build(taken, chosen))
+            added = costs.cycles - start.cycles if costs.on_cpu <= start.on_cpu else math.inf
+            if added <= room:
+                best, low = chosen, budget
+                if room - added < RESOLUTION * start.cycles:
+                    break
+            else:
+                high = budget
+            # The prices are only estimates, so the budget is scaled by how far off they were.
+            budget *= min(max((room - RESOLUTION * start.cycles / 2) / max(added, 1), 1 / 4), 4)
+            budget = budget if low < budget < high else (low + high) / 2
+        return [*taken, *best]
+
+    def _shipping(
+        self,
+        choose: Callable[[Moves, Moves, float], Moves],
+        start: Moves,
+        moves: Moves,
+        limit: float,
+        gain: Callable[[Candidate], Score] | None = None,
+    ) -> Moves:
+        """What `choose` adds to `start`, if after tuning it keeps within `limit` cycles and the
+        SRAM, and measures better by `gain`.
+
+        One run of Vela does not show what tuning will do. So `choose` is given the moves that it
+        may take and the cycles to aim at, and both are cut down until its choice fits.
+        """
+        evaluator, before, aim = self.evaluator, self.shipped(start), limit
+        if limit < math.inf:
+            aim *= evaluator.estimated(self.build(start)).cycles / max(
+                evaluator.tuned(before).cycles, 1
+            )
+        for _ in range(TRIES):
+            if not (added := _without(taken := choose(start, moves, aim), start)):
+                break
+            if self.config.weight_loss is not None:
+                taken = self._with_fine_weights(taken, self.allowance)
+            after = self.shipped(taken)
+            if gain and gain(after).db < gain(before).db + MIN_GAIN_DB:
+                break
+            costs = evaluator.tuned(after)
+            if not self._fits_memory(costs):
+                # SRAM peaks at the largest tensors, so those and their like stay as they are.
+                largest = max(map(_size, added))
+                moves = [move for move in moves if _size(move) <= largest / 2]
+            elif costs.cycles <= limit:
+                return taken
+            if costs.cycles > limit:
+                used = min(aim, evaluator.estimated(self.build(taken)).cycles)
+                aim = used * (limit / costs.cycles - RESOLUTION / 2)
+        return start
+
+    def _fits_memory(self, costs: Estimate) -> bool:
+        usual = self.evaluator.tuned(self.int8)
+        return costs.sram <= max(self.limits.sram, usual.sram) and costs.on_cpu <= usual.on_cpu
+
+
+def meets_goal(score: Score, config: QuantConfig) -> bool:
+    if config.min_metric is not None and (score.metric is None or score.metric < config.min_metric):
+        return False
+    return config.min_sqnr is None or score.lowest >= config.min_sqnr
+
+
+def _without(moves: Moves, others: Moves) -> list[Move]:
+    excluded = set(others)
+    return [move for move in moves if move not in excluded]
+
+
+def _size(move: Move) -> int:
+    """That of the tensors which the move makes larger in SRAM."""
+    return 0 if move.kind is Kind.LEVELS else max(call.numel() for call in move.calls)
+
+
+def _best_buys(moves: Moves, budget: float) -> list[Move]:
+    """A layer's levels come in order, so once one of them is passed over, the rest are too."""
+    chosen, passed = [], set[object]()
+    for move in moves:
+        if move.cycles <= budget and (move.kind, move.calls) not in passed:
+            chosen.append(move)
+            budget -= move.cycles
+        else:
+            passed.add((move.kind, move.calls))
+    return chosen

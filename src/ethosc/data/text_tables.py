@@ -64,7 +64,7 @@ class TextTable:
     count: int
     columns: list[TextColumn]
     skipped: list[int]
-    """The lines that are neither headings nor rows."""
+    """The lines that are neither rows nor plainly headings."""
 
     def numbers(self, columns: Sequence[TextColumn]) -> np.ndarray:
         """As rows by columns."""
@@ -119,7 +119,9 @@ def parse(text: str, where: str) -> TextTable:
         remarks = [TextRow(x.line, list(filter(None, x.cells))) for x in remarks]
     headings = [x for x in above or remarks if all(map(x.at, numeric[1:] or numeric))]
     width = max([width, *(len(x.cells) for x in headings)])
-    skipped, repeated = [x.line for x in above if x not in headings], [x.cells for x in headings]
+    # Headings that are numbers could have been a sample, so the user is told of those too.
+    skipped = [x.line for x in above if x not in headings or is_data(x)]
+    repeated = [x.cells for x in headings]
 
     def body(end: float = math.inf) -> Iterator[TextRow]:
         rows = (x for x in uncommented() if start <= x.line < end)

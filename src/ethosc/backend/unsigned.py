@@ -1,7 +1,7 @@
 """Lets a first convolution read a camera's bytes directly, without a copy that makes them signed.
 
-TOSA has no convolution of uint8, so the graph flips each byte's top bit with a table first. The NPU
-does have one. Vela is given the graph without the table, and the kernels that read the input are
+TOSA has no convolution of uint8, so the graph flips each byte's top bit first. The NPU
+does have one. Vela is given the graph without the flip, and the kernels that read the input are
 then marked as unsigned, with a zero point that is 128 higher. That computes the same bits.
 """
 
@@ -36,15 +36,11 @@ def without_flips(graph: ir.Graph) -> tuple[ir.Graph, dict[int, int]]:
     new: dict[ir.Node, ir.Node] = {}
     sizes = {}
     for position, x in enumerate(graph.inputs):
-        # On some chips a table cannot stand alone, and has been given a copy to follow.
-        copies = [y for y in _beyond_views(graph, x) if y.match(ir.Copy)]
-        flips = [
-            y for source in (x, *copies) for y in _beyond_views(graph, source) if y not in copies
-        ]
+        flips = _beyond_views(graph, x)
         layers = [y for flip in flips for y in _beyond_views(graph, flip)]
         if layers and all(map(_is_flip, flips)) and all(y.match(ir.Conv) for y in layers):
             sizes[position] = sum(y.size for y in layers)
-            new |= {y: replace(y, op=ir.Reshape(y.shape)) for y in (*copies, *flips)}
+            new |= {y: replace(y, op=ir.Reshape(y.shape)) for y in flips}
     for node in graph.nodes if new else ():
         if any(x in new for x in node.inputs):
             inputs = tuple(new.get(x, x) for x in node.inputs)
@@ -75,7 +71,8 @@ def reading_unsigned(payload: Payload, sizes: Mapping[int, int]) -> Rewritten | 
 
 def _is_flip(node: ir.Node) -> bool:
     table = node.match(ir.Table)
-    return table is not None and np.array_equal(table.op.entries, _FLIP)
+    is_table = table is not None and np.array_equal(table.op.entries, _FLIP)
+    return is_table or isinstance(node.op, ir.FlipSign)
 
 
 def _beyond_views(graph: ir.Graph, node: ir.Node) -> list[ir.Node]:

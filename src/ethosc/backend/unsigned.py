@@ -36,11 +36,14 @@ def without_flips(graph: ir.Graph) -> tuple[ir.Graph, dict[int, int]]:
     new: dict[ir.Node, ir.Node] = {}
     sizes = {}
     for position, x in enumerate(graph.inputs):
-        flips = _beyond_views(graph, x)
+        # A table cannot stand alone on every chip, so it may have been given a copy to follow.
+        copies = [y for y in _beyond_views(graph, x) if y.match(ir.Copy)]
+        readers = (y for source in (x, *copies) for y in _beyond_views(graph, source))
+        flips = [y for y in readers if y not in copies]
         layers = [y for flip in flips for y in _beyond_views(graph, flip)]
         if layers and all(map(_is_flip, flips)) and all(y.match(ir.Conv) for y in layers):
             sizes[position] = sum(y.size for y in layers)
-            new |= {y: replace(y, op=ir.Reshape(y.shape)) for y in flips}
+            new |= {y: replace(y, op=ir.Reshape(y.shape)) for y in (*copies, *flips)}
     for node in graph.nodes if new else ():
         if any(x in new for x in node.inputs):
             inputs = tuple(new.get(x, x) for x in node.inputs)

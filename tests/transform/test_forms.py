@@ -18,7 +18,7 @@ from ethosc.transform.forms import offered
 from ethosc.transform.legalize import legalize
 from ethosc.transform.simplify import LEVELS
 from ethosc.transform.tables import as_rescale
-from ethosc.transform.variants import swap_rows_and_columns
+from ethosc.transform.variants import join_resizes, swap_rows_and_columns
 
 
 def check_form(node, name, target=U55):
@@ -157,3 +157,28 @@ def test_the_int16_sigmoid_on_every_level(as_tanh, target):
     real = np.tanh(every / 4096) if as_tanh else 1 / (1 + np.exp(every / -4096))
     assert np.abs(actual[0].ravel() - real * 32768).max() < 4
     assert target == U85 or any(node.match(ir.Sigmoid) for node in compiled.graph.nodes)
+
+
+def test_a_sum_with_a_constant_for_each_channel():
+    gains, step = ir.add_gains(128, -1, INT8)
+    offsets = ir.Const(np.arange(16, dtype=np.int8).reshape(1, 1, 1, 16))()
+    add = ir.Add(gains, (ZERO_POINT, 2), Requant.of(step, 0, INT16))
+    check_form(y := add(tensor(1, 32, 32, 16), offsets), "depthwise")
+    assert cycles(y) < y.size
+
+
+def test_positions_become_int64_at_the_full_width_of_the_npu():
+    words = ir.Rescale(0, Requant.unit(INT32))(tensor(2048, 1))
+    y = ir.Mul((0, 0), Requant.unit(INT32))(words, ir.Const(np.array([[1, 0]], np.int32))())
+    assert cycles(y) < 2 * y.size
+
+
+@pytest.mark.parametrize("axes", [(1, 2), (2, 1)])
+def test_a_bilinear_resize_by_two_is_one_pass_over_its_result(axes):
+    y, size = tensor(1, 26, 26, 16), 48
+    matrix = sum(np.eye(26, dtype=np.int8)[(np.arange(size) + n) // 2] for n in (0, 1, 2, 3, 1, 2))
+    y = ir.Resample(axes[0], matrix, ZERO_POINT, Requant.unit(INT16, bits=15))(y)
+    y = ir.Resample(axes[1], matrix, 0, Requant.of(1 / 36, 3, INT8, 15))(y)
+    graph = graph_of([y])
+    assert_exact(graph, join_resizes(graph))
+    assert cycles(y) < 1.1 * y.size

@@ -266,3 +266,22 @@ def always_reads_input(op: ir.Window) -> bool:
     """Whether no step of the window lies wholly in its padding."""
     spans = op.rows, op.columns
     return all(span.dilation == 1 and max(span.before, span.after) < span.kernel for span in spans)
+
+
+@absorb.rule(ir.Mul)
+def widen_while_repeating(node: Node[ir.Mul], uses: Uses) -> Node | None:
+    """A column of int8, widened and multiplied by a row of constants, is a convolution.
+
+    That is how positions become int64. An elementwise op would fill only two of its lanes.
+    """
+    cast, factors = ir.past_reshape(node.inputs[0]).match(ir.Rescale), node.inputs[1]
+    if not cast or not isinstance(factors.op, ir.Const) or node.dtype is not cast.dtype:
+        return None
+    row, is_column = factors.op.value.reshape(-1, 1), node.inputs[0].shape[-1] == 1
+    if not is_column or not 1 < len(row) == node.shape[-1] or np.abs(row).max() > INT8.max:
+        return None
+    is_cast = cast.op.out.is_unit and (cast.inputs[0].dtype, cast.dtype) == (INT8, ir.INT32)
+    if not is_cast or node.op.out != ir.Requant.unit(ir.INT32):
+        return None
+    conv = ir.Conv.pointwise(row, cast.op.zero_point, node.op.out)
+    return ir.reshape(conv(ir.reshape(cast.inputs[0], 1, 1, -1, 1)), *node.shape)

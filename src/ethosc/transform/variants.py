@@ -16,6 +16,7 @@ from ethosc.target import Limits
 from ethosc.transform.adds import adds_as_convolutions
 from ethosc.transform.channels import order_channels, pick_by_weights
 from ethosc.transform.forms.patches import from_patches
+from ethosc.transform.forms.resample import in_both_axes
 from ethosc.transform.forms.windows import swapped
 from ethosc.transform.layout import lay_out
 from ethosc.transform.rewrite import mapped, rewired
@@ -32,7 +33,7 @@ MIN_IDLE_SHARE = 0.03
 
 def variants(limits: Limits) -> list[Variant]:
     found: list[Variant] = [pick_by_weights, order_channels, _ordered_pieces]
-    found += [swap_rows_and_columns, compute_pieces, longest_first]
+    found += [join_resizes, swap_rows_and_columns, compute_pieces, longest_first]
     if not limits.fast_adds:
         # Both operands and the sum are in SRAM at once, which smaller adds can afford.
         found += [partial(_adds_up_to, share=share) for share in (0.5, 1)]
@@ -47,6 +48,12 @@ def _ordered_pieces(graph: ir.Graph) -> ir.Graph:
 
 def _adds_up_to(graph: ir.Graph, share: float) -> ir.Graph:
     return adds_as_convolutions(graph, share * max(node.size for node in graph.nodes))
+
+
+def join_resizes(graph: ir.Graph) -> ir.Graph:
+    """Resizes rows and columns at once, which needs no tensor of int16 in between."""
+    seconds = {x for x in graph.nodes if x.match(ir.Resample) and graph.uses[x.inputs[0]] == 1}
+    return mapped(graph, lambda node: in_both_axes(node) or node, seconds) if seconds else graph
 
 
 def swap_rows_and_columns(graph: ir.Graph) -> ir.Graph:

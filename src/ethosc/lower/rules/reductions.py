@@ -22,6 +22,8 @@ MAX_CENTRING_MATRIX = 128
 # That matrix is one operation in place of three, but it is read from flash, with ten bytes of bias
 # and scale for each of its rows. It takes about this many rows of input to repay the reading.
 MIN_CENTRING_ROWS = 16
+# One level of an int8 score is so many steps of its key. Positions must stay under half of that.
+_KEY_STEP = 128
 _DIGIT = {INT8: 128, INT16: 4096}
 
 
@@ -69,6 +71,8 @@ def position_of_extreme(ctx: Context, x: Value, dim: int | None, keepdim: bool) 
         x, dim = x.reshape(-1), 0
     scores = x.node if ctx.op is aten.argmax.default else _reversed(x.node)
     axis, length = dim % x.rank, x.shape[dim]
+    if x.dtype is INT8 and length <= _KEY_STEP // 2:
+        return Value(_position_by_key(scores, axis), INDEX).reshape(*ctx.shape)
     dtype = INT8 if x.dtype is INT8 and length <= _DIGIT[INT8] else INT16
     base, greatest = _DIGIT[dtype], ir.Max((axis,))
     positions = np.arange(length).reshape(ir.resized((1,) * x.rank, axis, length))
@@ -86,6 +90,22 @@ def position_of_extreme(ctx: Context, x: Value, dim: int | None, keepdim: bool) 
         index = digit
     assert index is not None
     return Value(index, INDEX).reshape(*ctx.shape)
+
+
+def _position_by_key(scores: ir.Node, axis: int) -> ir.Node:
+    """Each int8 score becomes an int16 key, with its position taken from the low bits.
+
+    The greatest key rounds to the greatest score, and falls short of it by the position.
+    """
+    shape = ir.resized((1,) * scores.rank, axis, scores.shape[axis])
+    positions = ir.Const(np.arange(scores.shape[axis], dtype=np.int8).reshape(shape))()
+    gains, step = ir.add_gains(_KEY_STEP, -1, INT8)
+    key = ir.Max((axis,))(ir.Add(gains, (0, 0), Requant.of(step, 0, INT16))(scores, positions))
+    key = ir.reshape(key, -1)
+    best = ir.Rescale(0, Requant.of(1 / _KEY_STEP, 0, INT8))(key)
+    whole = ir.Mul((0, -1), Requant.unit(INT16))(best, ir.scalar(_KEY_STEP - 1, best))
+    position = ir.Add((1, -1), (0, 0), Requant.unit(INT8))(whole, key)
+    return ir.Rescale(0, Requant.unit(INT32))(position)
 
 
 def centre(x: Value, axes: tuple[int, ...]) -> Value:

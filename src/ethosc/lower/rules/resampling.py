@@ -45,6 +45,13 @@ class Band:
         """Beyond its ends, x repeats its edges."""
         return (x[np.clip(self.positions, 0, len(x) - 1)] * self.taps).sum(1)
 
+    def denominator(self) -> int | None:
+        """The least number that makes all the taps whole, if they then add up to an int8."""
+        parts = np.arange(1, INT8.max / np.abs(self.taps).sum(1).max())
+        scaled = np.multiply.outer(parts, np.unique(self.taps))
+        whole = parts[np.abs(scaled - np.rint(scaled)).max(1) < 1e-9]
+        return int(whole[0]) if len(whole) else None
+
     def reach(self) -> tuple[int, int]:
         """The first input that is read, and one more than the last."""
         used = self.positions[self.taps != 0]
@@ -110,6 +117,9 @@ def resize(ctx: Context, x: Value, *args: Any) -> Value:
     for axis in order:
         reach = x.quant.peak * x.quant.scale * np.abs(bands[axis].taps).sum(1).max()
         between = QParams.covering(-reach, reach, INT16)
+        if x.dtype is INT8 and (parts := bands[axis].denominator()):
+            # Whole weights leave nothing to round, so the two axes may later be done as one.
+            between = QParams(x.quant.scale / parts, 0, INT16)
         x = _apply(x, axis, bands[axis], ctx.out if axis == order[-1] else between)
     return x
 
@@ -182,8 +192,10 @@ def _periodic(band: Band, inputs: int) -> Band:
 
 def _apply(x: Value, axis: int, band: Band, out: QParams) -> Value:
     """x starts at the first input that the band reads."""
-    rounded = Weights.nearest(band.taps)
-    levels, steps = rounded.levels, rounded.steps
+    parts_of_one = band.denominator()
+    levels = (
+        np.rint(band.taps * parts_of_one) if parts_of_one else Weights.nearest(band.taps).levels
+    )
     # Whatever the rounding did to single weights, a constant must come through unchanged.
     steps = band.taps.sum(1) / levels.sum(1)
     positions, count = band.positions - band.reach()[0], len(levels)
@@ -203,8 +215,10 @@ def _apply(x: Value, axis: int, band: Band, out: QParams) -> Value:
 
 def _resample(x: Value, axis: int, matrix: np.ndarray, steps: Any, out: QParams) -> Value:
     peak = np.abs(matrix, dtype=np.int64).sum(1) * x.quant.peak
-    steps = (steps * x.quant.scale + np.zeros(len(matrix))).astype(np.float32)
-    requant = scaling(steps, peak, out, ir.conv_multiplier_bits(x.dtype))
+    # Ratios that differ only by the error of a division become equal, and one near 1 becomes 1.
+    ratios = (steps * x.quant.scale / out.scale + np.zeros(len(matrix))).astype(np.float32)
+    unit = QParams(1.0, out.zero_point, out.dtype)
+    requant = scaling(ratios, peak, unit, ir.conv_multiplier_bits(x.dtype))
     return Value(ir.Resample(axis, matrix, x.quant.zero_point, requant)(x.node), out)
 
 

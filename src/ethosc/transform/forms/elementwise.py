@@ -13,6 +13,7 @@ from ethosc.ir import INT8, INT16, INT32, Node, Requant, Shape
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, legal, native
 from ethosc.transform.shapes import divisors, grid, merge_runs, regroup
+from ethosc.transform.simplify import LEVELS
 from ethosc.transform.vela.restrictions import broadcasts_both_operands, rounds_product_twice
 from ethosc.transform.words import Word
 
@@ -87,6 +88,8 @@ def elementwise_forms(node: Node, limits: Limits) -> Iterator[Form]:
         return
     if isinstance(node.op, ir.Mul):
         yield from _product_by_weights(node)
+    if isinstance(node.op, ir.Add):
+        yield from _sum_by_bias(node)
     if node.shape[-1] < limits.brick and node.rank > 1 and len(node.inputs) == 2:
         for index, (x, other) in enumerate([node.inputs, node.inputs[::-1]]):
             thin = x.shape[-2:] == (node.shape[-2], 1) and other.shape[-2:] == node.shape[-2:]
@@ -113,11 +116,29 @@ def _product_by_weights(node: Node[ir.Mul]) -> Iterator[Form]:
                 yield from _depthwise(x, weights, node.op.zero_points[index], node.op.out)
 
 
-def _depthwise(x: Node, weights: np.ndarray, zero_point: int, out: Requant) -> Iterator[Form]:
+def _sum_by_bias(node: Node[ir.Add]) -> Iterator[Form]:
+    """If the gains are whole multiples of the constant's, that constant can be a bias."""
+    (x, other), op = node.inputs, node.op
+    weight = op.gains[0] / abs(op.gains[1])
+    if not isinstance(other.op, ir.Const) or x.shape != node.shape or other.size != other.shape[-1]:
+        return
+    if x.dtype is not INT8 or node.dtype is INT32 or weight not in range(1, 256):
+        return
+    levels = other.op.value.ravel()
+    bias = (levels.astype(np.int64) - op.zero_points[1]) * int(np.sign(op.gains[1]))
+    out = Requant.of(op.out.scales * abs(op.gains[1]), op.out.zero_point, op.out.dtype)
+    sums = (LEVELS[:, None].astype(np.int64) - op.zero_points[0]) * int(weight) + bias
+    if np.array_equal(out(sums), op.evaluate(LEVELS[:, None], levels)):
+        yield from _depthwise(x, np.array([weight], np.int16), op.zero_points[0], out, bias)
+
+
+def _depthwise(
+    x: Node, weights: np.ndarray, zero_point: int, out: Requant, offsets: np.ndarray | int = 0
+) -> Iterator[Form]:
     """Multiplies by one weight or by one a channel, if enough pixels repay fetching them."""
     if x.dtype is INT8 and 1 < x.rank <= 4 and 1 < (channels := x.shape[-1]) <= x.size // 32:
         kernel = np.broadcast_to(weights, channels).reshape(-1, 1, 1, 1)
-        bias = np.zeros(channels, np.int64)
+        bias = np.zeros(channels, np.int64) + offsets
         conv = ir.Conv(ir.Span(), ir.Span(), kernel, bias, channels, zero_point, out)
         pixels = ir.reshape(x, *[1] * (4 - x.rank), *x.shape)
         yield "depthwise", lambda: ir.reshape(conv(pixels), *x.shape)

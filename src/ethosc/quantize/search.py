@@ -192,7 +192,10 @@ class Search:
             pool = self._fewest_edges(start, pool, as_good_as(pool, 0))
             # The held-out samples may be a long stream, so they are measured as seldom as can be.
             step = WHILE_POOR if held_out else RESOLUTION
-            return self._shortest(start, pool, as_good_as(pool, MARGIN_DB), step)
+            chosen = self._shortest(start, pool, as_good_as(pool, MARGIN_DB), step)
+            # The coarse weights were hidden by noise that is now gone.
+            levels = [move for move in pool if move.kind is Kind.LEVELS]
+            return self._shortest(chosen, levels, lambda each: self.loss(each) <= self.allowance)
 
         return self._shipping(choose, taken, moves, limit, gain=judge)
 

@@ -31,7 +31,7 @@ BUILTIN_KERNELS = frozenset(
 )
 _DETECTION = "TFLite_Detection_PostProcess"
 _CASTS = ("int8", "int16", "int32", "uint32", "float32")
-_CONVERSIONS = {
+_CONVERSIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "CAST": dict.fromkeys((*_CASTS, "bool"), _CASTS),
     "DEQUANTIZE": dict.fromkeys(("int8", "uint8", "int16"), ("float32",)),
     "QUANTIZE": {

@@ -185,13 +185,5 @@ def where(ctx: Context, mask: Any, a: Any, b: Any) -> Value:
 def total(ctx: Context, x: Value, dims: Any, keepdim: bool, **_: Any) -> Value:
     _narrow(ctx)
     axes = sorted(dim % x.rank for dim in dims or range(x.rank)) if x.rank else []
-    return Value(ir.Sum(tuple(axes), 0, Requant.unit(INT32))(x.node), INDEX).reshape(*ctx.shape)
-
-
-@on_integers(aten.sum.dim_IntList)
-def total(ctx: Context, x: Value, dims: list[int] | None, keepdim: bool, **_: Any) -> Value:
-    """Of integers, only with `dtype=torch.int32`."""
-    if ctx.dtype is not torch.int32:
-        raise Unsupported("its int64 sum may not fit the NPU's int32")
-    axes = tuple(sorted(dim % x.rank for dim in dims or range(x.rank)))
-    return Value(ir.Sum(axes, 0, Requant.unit(INT32))(as_int32(x)), INDEX).reshape(*ctx.shape)
+    summed = ir.Sum(tuple(axes), 0, Requant.unit(INT32))(as_int32(x))
+    return Value(summed, INDEX).reshape(*ctx.shape)

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ethosc.backend.vela import sram_of
 from ethosc.errors import CompileError
 from ethosc.export.files import Files
 from ethosc.formats import tflite_micro
 from ethosc.graph.signature import Signature
 from ethosc.pipeline.options import Options
+from ethosc.stream.search import sram_of
 from ethosc.target.runtimes import Runtime
 from ethosc.tune import Goal
 

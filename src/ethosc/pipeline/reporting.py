@@ -56,6 +56,7 @@ def report(
             f"The model needs {size(memory.sram)} of SRAM, and the board has {size(limit)}. "
             "Try --optimise size."
         )
+    constants = {x.weights for x in payloads}
     advice = (
         *_flash_advice(steps, work.cycles),
         *_channel_advice(plan, target.limits.brick, memory.sram),
@@ -77,9 +78,9 @@ def report(
         runtime=memory.runtime and str(memory.runtime),
         scratch_bytes=max((x.scratch_size for x in payloads), default=0),
         fast_scratch_bytes=max((x.fast_scratch_size or 0 for x in payloads), default=0),
-        flash_bytes=sum(map(len, (*(x.commands for x in payloads), *{x.weights for x in payloads}))),
+        flash_bytes=sum(len(x.commands) for x in payloads) + sum(map(len, constants)),
         check=SIMULATOR if (options.verify or shipment.stand_in) and work.calls else None,
-        exact=True if shipment.stand_in else original and original.exact,
+        exact=True if shipment.stand_in else original.exact if original else None,
         inputs=tuple(port for _, each in work.calls for port in each.inputs),
         outputs=tuple(port for _, each in work.calls for port in each.outputs),
         samples=findings.samples,

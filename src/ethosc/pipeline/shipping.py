@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -61,6 +60,7 @@ class Shipment:
 def ship(
     plan: Plan,
     source: Source,
+    baseline: Baseline | None,
     tuner: Tuner,
     options: Options,
     first: Sequence[Tensor],
@@ -75,15 +75,9 @@ def ship(
         files = Files(program, source.original)
         return Shipment(plan, files, memory.measure(files, options))
 
-    shipment, baseline = packaged(plan), Baseline.of(source, options, tuner.vela)
+    shipment = packaged(plan)
     if baseline and not _is_comparable(baseline, shipment.files):
         baseline = None
-    if baseline and len(plan.regions) == 1:
-        # A tuner that gave up cycles to save SRAM must not fall behind Vela's file.
-        tuner, limits = copy.copy(tuner), (baseline.file.cycles, baseline.file.corrected_cycles)
-        tuner.goal = replace(tuner.goal, cycle_limits=limits)
-        if any(map(operator.gt, shipment.cycles, limits)) and not options.goal.smallest:
-            shipment = packaged(_retuned(plan, tuner, None))
     while (excess := _excess(shipment.memory, baseline, options)) > 0:
         smaller = packaged(_retuned(shipment.plan, tuner, excess))
         if _excess(smaller.memory, baseline, options) >= excess:
@@ -121,13 +115,11 @@ def _excess(needed: Memory, baseline: Baseline | None, options: Options) -> floa
     return max(over_board, needed.arena - baseline.memory.arena - ARENA_ALLOWANCE)
 
 
-def _retuned(plan: Plan, tuner: Tuner, excess: float | None) -> Plan:
-    """The regions that need most are tuned again, for so much less. With no excess, all are."""
-    limit = 0
-    if excess is not None:
-        limit = max((region.compiled.sram for region in plan.regions), default=0) - int(excess)
-        tuner = copy.copy(tuner)
-        tuner.goal = replace(tuner.goal, sram_limit=max(limit, 1))
+def _retuned(plan: Plan, tuner: Tuner, excess: float) -> Plan:
+    """Tunes the regions that need the most SRAM again, to need `excess` bytes less."""
+    limit = max((region.compiled.sram for region in plan.regions), default=0) - int(excess)
+    tuner = copy.copy(tuner)
+    tuner.goal = replace(tuner.goal, sram_limit=max(limit, 1))
 
     def tuned(region: CompiledRegion) -> CompiledRegion:
         if region.compiled.sram <= limit:

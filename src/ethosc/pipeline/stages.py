@@ -1,4 +1,4 @@
-"""The way through: adapt, draw samples, quantize, compile regions, verify, package."""
+"""The stages of a compile, in order: adapt, draw samples, quantize, tune, verify and package."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ethosc.graph.saturation import Ranges, saturate
 from ethosc.graph.signature import Signature
 from ethosc.importers import Source
 from ethosc.pipeline import diagnostics, memory, reporting
+from ethosc.pipeline.baseline import Baseline
 from ethosc.pipeline.evaluator import IntegerEvaluator, as_array
 from ethosc.pipeline.findings import findings
 from ethosc.pipeline.options import Options
@@ -67,7 +68,8 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
         data = stream.data.mapped(lambda inputs: as_camera_gives(inputs, signature))
 
         reserved = memory.beyond_scratch(signature, options, from_tflite=bool(source.original))
-        tuner, limits = _tuner(vela, options, reserved), _limits(options, reserved)
+        baseline = Baseline.of(source, options, vela)
+        tuner, limits = _tuner(vela, options, reserved, baseline), _limits(options, reserved)
         evaluator = IntegerEvaluator(probes, signature, tuner, held_out, options.quant.metric)
         while True:
             quantized = quantize(model, signature, data, options.quant, evaluator, limits)
@@ -78,7 +80,7 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: li
             source, (model, _) = revised, adapt(revised, options)
 
         first, is_given = probes.inputs[0], source.original is not None and not calibrate
-        shipment = ship(plan, source, tuner, options, first, bool(data.count), notes)
+        shipment = ship(plan, source, baseline, tuner, options, first, bool(data.count), notes)
         stream = replace(stream, data=data)
         found = findings(quantized, stream, evaluator, options.quant, limits, is_given=is_given)
     plan = shipment.plan
@@ -128,11 +130,14 @@ def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:
         yield inputs
 
 
-def _tuner(vela: Vela, options: Options, reserved: int) -> Tuner:
-    trials = itertools.count(1)
+def _tuner(vela: Vela, options: Options, reserved: int, baseline: Baseline | None) -> Tuner:
+    trials, goal = itertools.count(1), memory.npu_goal(options.goal, reserved)
+    if baseline:
+        # The tuner gives up some cycles to save SRAM, but it must not fall behind Vela's file.
+        goal = replace(goal, cycle_limits=(baseline.file.cycles, baseline.file.corrected_cycles))
     return Tuner(
         vela,
-        memory.npu_goal(options.goal, reserved),
+        goal,
         options.schedule,
         lambda: options.progress("Tuning", next(trials), None),
     )

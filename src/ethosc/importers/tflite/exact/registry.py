@@ -72,8 +72,8 @@ def in_integers(build: Callable[..., ir.Node], out: QParams, *operands: tuple[An
     piece = IntegerGraph(graph, tuple(x.quant for x in inputs), out, dtype)
     if not calls:
         return run_integer_graph(piece)
-    quant = None if out is MASK else out
-    return Call(run_integer_graph, (piece, *calls), {}, result.shape, dtype, quant=quant)
+    stated = None if out is MASK else out
+    return Call(run_integer_graph, (piece, *calls), {}, result.shape, dtype, quant=stated)
 
 
 def out_of(node: TfliteNode) -> QParams:

@@ -26,7 +26,10 @@ class SimulationError(Error):
 
 
 class CompileWarning(UserWarning):
-    """The compile went through, but with something that the user should know."""
+    """The compile succeeded, but with something that the user should know."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

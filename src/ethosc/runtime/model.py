@@ -79,8 +79,8 @@ class LoadedModel:
     def reset(self) -> None:
         """Puts the model's own state back to its first value."""
         self._interpreter.reset()
-        for given, _, initial in self._state:
-            self._interpreter.write(given.value, initial)
+        # State is kept outside the arena, where its inputs may lie over the last call's outputs.
+        self._held = [initial for *_, initial in self._state]
 
     @_within_memory()
     def run(self, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
@@ -117,6 +117,8 @@ class LoadedModel:
         if len(inputs) != len(endpoints):
             names = ", ".join(repr(endpoint.port.name) for endpoint in endpoints)
             raise InputError(f"the model's inputs are [{names}], but {len(inputs)} were given")
+        for (given_state, *_), value in zip(self._state, self._held, strict=True):
+            self._interpreter.write(given_state.value, value)
         given_reals = False
         for given, endpoint in zip(inputs, endpoints, strict=True):
             array = boundary.as_array(given, endpoint)
@@ -127,8 +129,7 @@ class LoadedModel:
 
     def _invoke(self) -> None:
         self._interpreter.run()
-        for given, made, _ in self._state:
-            self._interpreter.stored(given.value)[...] = self._interpreter.stored(made.value)
+        self._held = [self._interpreter.stored(made.value).tobytes() for _, made, _ in self._state]
 
     def _copies(self, endpoints: Sequence[Endpoint]) -> list[np.ndarray]:
         return [self._interpreter.stored(endpoint.value).copy() for endpoint in endpoints]

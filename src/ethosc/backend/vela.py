@@ -63,9 +63,7 @@ class Compiled:
 
     def with_stream(self, change: Rewritten, target: Target) -> Compiled:
         """The same graph after a pass over its stream."""
-        given = self.kernel_cycles
-        if given is not None:
-            given = {new: given[old] for new, old in change.origins.items() if old in given}
+        given = change.moved(self.kernel_cycles) if self.kernel_cycles else None
         timing = time_stream(change.payload, target, given)
         return replace(
             self,

@@ -23,6 +23,7 @@ from ethosc.formats.payload import CONSTANTS, Payload
 from ethosc.formats.tflite_micro import padded
 from ethosc.formats.tflite_model import Assembly, Encoding
 from ethosc.sim import Simulator
+from ethosc.stream import require_no_hazard
 from ethosc.stream.constants import with_shared_constants
 
 _BYTES = Encoding("uint8")
@@ -159,6 +160,7 @@ class MemoryPlanner:
 def _require_same(payload: Payload, delegate: Delegate) -> None:
     """What was checked is the delegate's stream. One that was changed must give just the same."""
     if payload.commands != delegate.payload.commands:
+        require_no_hazard(payload)
         actual, wanted = (
             Simulator(x).run(delegate.test_inputs) for x in (payload, delegate.payload)
         )

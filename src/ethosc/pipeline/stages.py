@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ethosc.backend.products import describe, vela_for
 from ethosc.backend.vela import Vela
 from ethosc.data.spool import Spool
 from ethosc.errors import InputError
@@ -33,7 +34,6 @@ from ethosc.quantize.outputs import unknown_calls
 from ethosc.quantize.post_training import quantize
 from ethosc.quantize.search import Limits
 from ethosc.report import Report
-from ethosc.runtime_weights import describe, vela_for
 from ethosc.tune import Tuner
 
 

@@ -16,7 +16,7 @@ WEIGHT_STREAMS = ("SCALE", "WEIGHT", "SCALE1", "WEIGHT1")
 """In the order in which Vela stores them. The last two are for a second core."""
 
 _GLOBAL_SCALE = 0x100
-_TABLE_SLOT_BYTES = 256
+_USES_TABLE, _TABLE_SLOT_BYTES = 0x10, 256
 
 
 class Grid(NamedTuple):
@@ -97,7 +97,7 @@ def _table(geometry: Geometry, registers: Registers, system: System) -> Iterator
     if not system.has_table_ram:
         # Vela takes every kernel on such a chip to overwrite the tables.
         yield Access("TABLE", INTERNAL, start, start + TABLE_BYTES, True, ())
-    elif geometry.has_table:
+    elif registers["ACTIVATION"] & _USES_TABLE:
         start += (registers["ACTIVATION"] & 7) * _TABLE_SLOT_BYTES
         size = {1: _TABLE_SLOT_BYTES, 2: TABLE_BYTES, 4: 4 * _TABLE_SLOT_BYTES}
         yield Access("TABLE", INTERNAL, start, start + size[geometry.ofm.element_bytes], False, ())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -65,6 +65,10 @@ class Rewritten(NamedTuple):
     payload: Payload
     origins: dict[int, int]
     """For the offset of each operation, the offset of the one that it comes from."""
+
+    def moved(self, values: Mapping[int, float]) -> dict[int, float]:
+        """Values that were kept by the offsets of the old operations, by those of the new."""
+        return {new: values[old] for new, old in self.origins.items() if old in values}
 
     def then(self, later: Rewritten | None) -> Rewritten:
         """After a further pass, if that changed anything."""

@@ -15,8 +15,8 @@ TIE = 1.01
 # twice as much of the second must save 1.4% of the first.
 TIE_WEIGHT = 0.02
 # Where weights can be prefetched, more SRAM nearly always buys a little time. With no budget
-# given, twice the SRAM must save 19% of the cycles.
-SRAM_WEIGHT = 0.3
+# given, twice the SRAM must save a fifth of the cycles.
+SRAM_WEIGHT = 1 / 3
 
 
 @dataclass(frozen=True)

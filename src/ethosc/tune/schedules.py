@@ -66,6 +66,8 @@ class Scheduler:
         self._sram_weight = SRAM_WEIGHT if self._reschedules else TIE_WEIGHT
         self._reschedulers: dict[Payload, Rescheduler | None] = {}
         self._estimates: dict[Payload, Figures] = {}
+        self.untuned: Figures | None = None
+        """Of Vela's own stream for the graph as it was given, if that was compiled."""
         self._searched: set[Payload] = set()
         self._candidates: list[_Candidate] = []
 
@@ -173,10 +175,11 @@ class Scheduler:
         return best
 
     def _rank(self, figures: Figures) -> tuple[float, ...]:
-        """Unless the goal has other limits, no SRAM is worth being slower than Vela's stream."""
+        """Unless the goal has other limits, no SRAM is worth being slower than plain Vela."""
         goal, first = self._goal, self._candidates[0].figures
         if goal.cycle_limits is None:
-            goal = replace(goal, cycle_limits=(first.cycles, first.corrected_cycles))
+            cycles, corrected, _ = map(max, first, self.untuned or first)
+            goal = replace(goal, cycle_limits=(cycles, corrected))
         return goal.rank(figures, self._sram_weight)
 
     def _best(self) -> _Candidate:

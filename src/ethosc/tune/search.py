@@ -125,6 +125,9 @@ class Tuner:
         is_light = count > MIN_TRIALS
         fast = self._search_variants(graph, fastest, usual) if is_light else graph
         trials = self._search_forms(fast, fastest, usual, count)
+        if is_light and self.goal.cycle_limits is None:
+            with contextlib.suppress(NoForm, VelaError):
+                scheduler.untuned = self.untuned(graph).compiled.figures
         scheduler.sweep(self._best(trials, fastest), count)
         scheduler.add(self._best(trials, self.goal))
         if is_light and not scheduler.is_fast_enough():

@@ -6,6 +6,6 @@ weight stream and convolve the first with it. The IR, the TOSA and the memory pl
 are. docs/runtime-weights.md has the method, and what no chip has confirmed.
 """
 
-from ethosc.runtime_weights.compiler import describe, vela_for
+from ethosc.stream.runtime_weights.patch import Patcher
 
-__all__ = ["describe", "vela_for"]
+__all__ = ["Patcher"]

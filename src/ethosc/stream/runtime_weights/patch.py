@@ -1,78 +1,70 @@
-"""A Vela whose products are patched as they come, so that the tuner weighs them as they ship."""
+"""Puts convolutions in the place of the operations that Vela made of matrix products."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ethosc import ir
-from ethosc.backend.profile import Profile
-from ethosc.backend.schedule import Schedule
-from ethosc.backend.vela import Compiled, Vela
-from ethosc.runtime_weights.generator import Generator
-from ethosc.runtime_weights.operations import Stage
-from ethosc.runtime_weights.product import read_product
-from ethosc.runtime_weights.program import Constants, ProductWriter, code_table_slot, plan_rounds
+from ethosc.formats.payload import Payload
 from ethosc.sim import Operation
 from ethosc.sim.decoder import decode
 from ethosc.sim.hardware import TABLE_BYTES
 from ethosc.sim.memory import SHRAM, ByteRange
 from ethosc.sim.stream import split_commands
 from ethosc.sim.transfer import Transfer
-from ethosc.stream.operations import DMA_WAIT, KERNEL_WAIT, lay_out, read, read_commands, rewritten
+from ethosc.stream.operations import (
+    DMA_WAIT,
+    KERNEL_WAIT,
+    Rewritten,
+    lay_out,
+    read,
+    read_commands,
+    rewritten,
+)
 from ethosc.stream.operations import Operation as StreamOperation
+from ethosc.stream.runtime_weights.generator import Generator
+from ethosc.stream.runtime_weights.operations import Stage
+from ethosc.stream.runtime_weights.product import read_product
+from ethosc.stream.runtime_weights.program import (
+    Constants,
+    ProductWriter,
+    code_table_slot,
+    plan_rounds,
+)
 from ethosc.stream.system import system_of
 from ethosc.stream.timing import time_operations
 from ethosc.target import Target
 
-PRODUCT, PATCHED_PRODUCT = "MatMul", "MatMul with run-time weights"
-"""The operators of a profile's steps."""
-
 _BARRIER = ((DMA_WAIT, 0), (KERNEL_WAIT, 0))
 
 
-class RuntimeWeightsVela(Vela):
+class Patcher:
     """For the U55 and U65."""
 
     def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self._generator = Generator(target.name)
+        self.target, self._generator = target, Generator(target.name)
 
-    def compile(
-        self,
-        graph: ir.Graph,
-        schedule: Schedule | None = None,
-        *,
-        profile: bool = False,
-        data: bytes | None = None,
-    ) -> Compiled:
-        has_product = any(node.match(ir.MatMul) for node in graph.nodes)
-        compiled = super().compile(graph, schedule, profile=profile or has_product, data=data)
-        return self._patched(compiled) if has_product else compiled
-
-    def _patched(self, compiled: Compiled) -> Compiled:
-        payload, steps = compiled.payload, list(compiled.profile.steps)
+    def patch(
+        self, payload: Payload, products: Sequence[Sequence[int]]
+    ) -> tuple[Rewritten | None, list[bool]]:
+        """`products` has the offsets of each one's operations. Also says which were replaced."""
         operations, decoded = read(payload.commands), decode(payload.commands)[1]
         places = {x.offset: index for index, x in enumerate(operations) if not x.is_transfer}
-        constants, changes = Constants(payload.weights, {}), {}
-        for index, step in enumerate(steps):
-            if step.operator != PRODUCT:
-                continue
-            kernels = [places[offset] for offset in step.commands if offset in places]
+        constants, changes, replaced = Constants(payload.weights, {}), {}, []
+        for offsets in products:
+            kernels = [places[offset] for offset in offsets if offset in places]
             start, stop = kernels[0], kernels[-1] + 1
             plain, reloads = operations[start:stop], self._reloads(decoded, stop)
             if faster := self._faster(plain, decoded[start:stop], reloads, constants):
                 changes[start, stop] = faster
-                steps[index] = replace(step, operator=PATCHED_PRODUCT)
             elif reloads and not self.target.limits.table_memory:
                 changes[start, stop] = plain + self._operations(reloads, plain[-1].offset)
-        if not changes:
-            return compiled
+            replaced.append(bool(faster))
         for (start, stop), new in sorted(changes.items(), reverse=True):
             after = [replace(x, waits=_BARRIER) for x in operations[stop : stop + 1]]
             operations[start : stop + 1] = new + after
-        change = rewritten(replace(payload, weights=constants.data), operations)
-        return replace(compiled, profile=Profile(tuple(steps))).with_stream(change, self.target)
+        changed = replace(payload, weights=constants.data)
+        return rewritten(changed, operations) if changes else None, replaced
 
     def _faster(
         self,
@@ -120,28 +112,6 @@ class RuntimeWeightsVela(Vela):
             and (source := _loaded_from(target, operations[:stop]))
         ]
         return [stage] if stage else []
-
-
-def vela_for(target: Target) -> Vela:
-    patches = target.runtime_weights and target.family != "u85"
-    return RuntimeWeightsVela(target) if patches else Vela(target)
-
-
-def describe(target: Target, compiled: Sequence[Compiled]) -> str:
-    """What the option did, for the report."""
-    if target.family == "u85":
-        return "Run-time weights change nothing on the U85, which has a matrix product of its own."
-    operators = [step.operator for each in compiled for step in each.profile.steps]
-    if not (count := operators.count(PATCHED_PRODUCT)):
-        return (
-            "Run-time weights changed nothing: the model has no product of two computed int8 "
-            "tensors that they make faster."
-        )
-    return (
-        f"Experimental: {count} matrix product{'s use' if count > 1 else ' uses'} weights that the "
-        "NPU writes as it runs. No chip or FVP has run such a program, and a fault could hang the "
-        "NPU. Run the self-test on the board first."
-    )
 
 
 def _covers(span: ByteRange, slot: ByteRange) -> bool:

@@ -18,11 +18,11 @@ from ethosu.vela import api
 from ethosu.vela import architecture_features as features
 from ethosu.vela import register_command_stream_generator as registers
 
-from ethosc.runtime_weights.operations import LookUp, MapView, WeightedSum
 from ethosc.sim.kernels import round_up
 from ethosc.sim.memory import SHRAM, ByteRange
 from ethosc.sim.scaling import Rounding
 from ethosc.sim.transfer import Transfer
+from ethosc.stream.runtime_weights.operations import LookUp, MapView, WeightedSum
 from ethosc.target import CHIPS
 
 _INTERNAL_RAM = SHRAM | 3

@@ -11,12 +11,11 @@ from ethosu import mlw_codec
 from random_graphs import graph_of
 
 from ethosc import ir, sim
+from ethosc.backend.products import vela_for
 from ethosc.backend.vela import Vela
 from ethosc.errors import SimulationError
 from ethosc.formats.payload import CONSTANTS
 from ethosc.ir import INT8, INT16, Requant
-from ethosc.runtime_weights import vela_for
-from ethosc.runtime_weights.weight_stream import LARGEST, taps_for
 from ethosc.sim import weight_codec
 from ethosc.sim.kernels import KernelCache
 from ethosc.sim.memory import Memory
@@ -24,6 +23,7 @@ from ethosc.sim.operation import Machine
 from ethosc.sim.ordering import require_no_race
 from ethosc.sim.stream import open_stream
 from ethosc.sim.u55.convolution import U55Convolution
+from ethosc.stream.runtime_weights.weight_stream import LARGEST, taps_for
 from ethosc.target import resolve
 from ethosc.transform.legalize import legalize
 

@@ -9,10 +9,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ethosc.formats.payload import CONSTANTS
-from ethosc.runtime_weights.generator import Generator, scale_record
-from ethosc.runtime_weights.operations import LookUp, MapView, Scaling, Stage, WeightedSum
-from ethosc.runtime_weights.product import Product
-from ethosc.runtime_weights.weight_stream import (
+from ethosc.sim.hardware import CONFIGURATIONS, TABLE_BYTES
+from ethosc.sim.kernels import round_up
+from ethosc.sim.memory import SHRAM, ByteRange
+from ethosc.sim.scaling import Rounding
+from ethosc.sim.transfer import Transfer
+from ethosc.stream.runtime_weights.generator import Generator, scale_record
+from ethosc.stream.runtime_weights.operations import LookUp, MapView, Scaling, Stage, WeightedSum
+from ethosc.stream.runtime_weights.product import Product
+from ethosc.stream.runtime_weights.weight_stream import (
     CODES,
     FIRST_WEIGHT,
     MAX_WEIGHTS,
@@ -20,11 +25,6 @@ from ethosc.runtime_weights.weight_stream import (
     WeightStream,
     taps_for,
 )
-from ethosc.sim.hardware import CONFIGURATIONS, TABLE_BYTES
-from ethosc.sim.kernels import round_up
-from ethosc.sim.memory import SHRAM, ByteRange
-from ethosc.sim.scaling import Rounding
-from ethosc.sim.transfer import Transfer
 from ethosc.target import Target
 
 # A wider block of outputs leaves room for so few pixels that reading the weights sets the pace.

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ethosc.runtime_weights.operations import MapView, Scaling
 from ethosc.sim import Operation
 from ethosc.sim.feature_map import FeatureMap, Scalar
 from ethosc.sim.memory import ByteRange
 from ethosc.sim.scaling import GlobalScale
 from ethosc.sim.u55.elementwise import U55Elementwise, U55Function
 from ethosc.sim.u55.pooling import U55Pooling, U55PoolingMode
+from ethosc.stream.runtime_weights.operations import MapView, Scaling
 
 
 @dataclass(frozen=True)

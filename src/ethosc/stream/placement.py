@@ -20,6 +20,7 @@ STRIPE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)
 
 # The beam has about so many placements of a buffer in all, within these limits on its width.
 _BEAM_WORK, _BEAM_WIDTHS = 1500, (2, 12)
+_WIDE_BEAM, _RETREAT = 64, 8
 
 Interval = tuple[int, int]
 
@@ -101,29 +102,40 @@ class Placer:
         return int((self._live - allowed.max(0, initial=0)).max())
 
     def place(self, size: int) -> Placement | None:
-        """A beam search, in the order of the buffers' births, for the fewest stripes."""
-        buffers = self._flow.buffers
-        width = int(np.clip(_BEAM_WORK // max(len(buffers), 1), *_BEAM_WIDTHS))
-        states = [_State(0, 0, 0, {})]
-        for index in range(len(buffers)):
-            kept = self._earlier[index + 1] if index + 1 < len(buffers) else []
-            live = self._conflicts[index + 1] if kept else {}
-            found: dict[tuple[int, ...], _State] = {}
-            for state in states:
-                for shift, restarts, striping in self._options(index, state.shifts, size):
-                    shifts = {x: shift if x == index else state.shifts[x] for x in kept}
-                    rival = found.get(key := tuple(shifts.values()))
-                    crowding = rival.crowding if rival else self._crowding(live, shifts, size)
-                    costs = state.restarts + restarts, state.total_crowding + crowding
-                    if not rival or costs < rival[:2]:
-                        found[key] = _State(*costs, crowding, shifts, state, shift, striping)
-            if not found:
+        """A beam search, in the order of the buffers' births, for the fewest restarts.
+
+        From a dead end it goes back a few buffers, and tries again with a much wider beam.
+        """
+        count = len(self._flow.buffers)
+        width = int(np.clip(_BEAM_WORK // max(count, 1), *_BEAM_WIDTHS))
+        beams, wide_until = [[_State(0, 0, 0, {})]], -1
+        while (index := len(beams) - 1) < count:
+            if states := self._extended(beams[-1], index, size):
+                # Half of the beam goes to the states that leave most room, whatever they cost.
+                half = (_WIDE_BEAM if index <= wide_until else width) // 2
+                roomy = heapq.nsmallest(half, states[half:], key=lambda x: x.crowding)
+                beams.append(states[:half] + roomy)
+            elif index <= wide_until:
                 return None
-            # Half of the beam goes to the states that leave most room, whatever they cost.
-            ranked = sorted(found.values(), key=lambda x: x[:2])
-            roomy = heapq.nsmallest(width // 2, ranked[width // 2 :], key=lambda x: x.crowding)
-            states = ranked[: width // 2] + roomy
-        return self._placement(states[0])
+            else:
+                del beams[max(index - _RETREAT, 1) :]
+                wide_until = index
+        return self._placement(beams[-1][0])
+
+    def _extended(self, states: list[_State], index: int, size: int) -> list[_State]:
+        """With one more buffer placed in every way, from the cheapest on."""
+        is_last = index + 1 == len(self._earlier)
+        kept, live = ([], {}) if is_last else (self._earlier[index + 1], self._conflicts[index + 1])
+        found: dict[tuple[int, ...], _State] = {}
+        for state in states:
+            for shift, restarts, striping in self._options(index, state.shifts, size):
+                shifts = {x: shift if x == index else state.shifts[x] for x in kept}
+                rival = found.get(key := tuple(shifts.values()))
+                crowding = rival.crowding if rival else self._crowding(live, shifts, size)
+                costs = state.restarts + restarts, state.total_crowding + crowding
+                if not rival or costs < rival[:2]:
+                    found[key] = _State(*costs, crowding, shifts, state, shift, striping)
+        return sorted(found.values(), key=lambda x: x[:2])
 
     def spread(self, placement: Placement, size: int) -> Placement:
         """Moves the upper tensors to the top of a larger space, to leave one large gap."""
@@ -183,6 +195,9 @@ class Placer:
             if more := ends(*beside):
                 found += more + (ends(*beside, *avoided) if avoided else [])
                 break
+        if self._flow.buffers[index].birth < 0:
+            # With the inputs at the bottom, a runtime can put its own tensors right above them.
+            found = found[:1]
         for shift in dict.fromkeys(found):
             for count, height, (low, high) in ways:
                 if not low < shift - base < high:

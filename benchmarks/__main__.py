@@ -49,7 +49,7 @@ def run_flows(args: argparse.Namespace) -> None:
                 f"--results={args.results.resolve()}", f"--jobs={args.jobs}",
                 *([f"--target={target}"] if target else []),
             ]  # fmt: skip
-            # The TFLite flow's environment has no ethosc, whose cost every flow is measured by.
+            # The TFLite flow's environment has no ethosc, whose timing model measures every flow.
             paths = filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
             subprocess.run(command, cwd=ROOT, env=environment, check=True)

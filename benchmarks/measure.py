@@ -12,18 +12,28 @@ import numpy as np
 import torch
 from ethosu.vela import vela
 
-from benchmarks import cost
 from benchmarks.cases.case import Samples, as_tuple
 from benchmarks.isolate import fork
 from benchmarks.store import Row
 from benchmarks.targets import TARGETS
+from ethosc.formats.payload import Payload
+from ethosc.stream import time_stream
+from ethosc.target import resolve
+
+
+def timed(payload: Payload, target: str) -> Row:
+    """The timing model's two estimates. For the U85 there is only Vela's, from `run_vela`."""
+    if "u85" in target:
+        return {}
+    timing = time_stream(payload, resolve(target, *TARGETS[target]))
+    return {"cycles": timing.cycles, "corrected_cycles": timing.corrected_cycles}
 
 
 def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
-    """Compiles a .tosa or .tflite file, and times the result if it is wholly on the NPU."""
+    """Vela's own figures for a .tosa or .tflite file."""
     system, memory = TARGETS[target]
     arguments = [
-        str(model), f"--output-dir={out}", "--enable-debug-db", *extra,
+        str(model), f"--output-dir={out}", *extra,
         f"--accelerator-config={target}", "--config=Arm/vela.ini",
         f"--system-config={system}", f"--memory-mode={memory}",
     ]  # fmt: skip
@@ -45,7 +55,6 @@ def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
     flash = float(row["off_chip_flash_memory_used"]) + float(row["dram_memory_used"])
     cpu_ops = int(re.findall(r"CPU operators = (\d+)", printed)[0])
     return {
-        **({} if cpu_ops else cost.timed(cost.commands_in(out), target, out)),
         "vela_cycles": round(float(row["cycles_total"])),
         "sram_kib": round(float(row["sram_memory_used"]), 2),
         "flash_kib": round(flash, 2),
@@ -54,9 +63,9 @@ def run_vela(model: Path, target: str, out: Path, extra: Sequence[str]) -> Row:
 
 
 def for_size(model: Path, target: str, folder: Path, extra: Sequence[str] = ()) -> Row:
-    """The estimates for the same file under `--optimise Size`."""
+    """The SRAM of the same file under `--optimise Size`."""
     row = run_vela(model, target, folder / "size", [*extra, "--optimise=Size"])
-    return {key: row.get(key) for key in ("cycles", "corrected_cycles", "sram_kib")}
+    return {"sram_kib": row["sram_kib"]}
 
 
 def fidelity(

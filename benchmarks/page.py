@@ -7,8 +7,8 @@ from string import Template
 
 from benchmarks import chart, score, targets
 from benchmarks.flows import FLOWS
-from benchmarks.score import CORRECTED, NOT_RUN, Contest, kind, on_npu
-from benchmarks.store import Row, Rows, Store
+from benchmarks.score import NOT_RUN, Contest, kind, on_npu
+from benchmarks.store import Row, Store
 from benchmarks.tables import NONE, kib, section, table, times
 from benchmarks.targets import MAIN, TARGETS
 
@@ -23,8 +23,9 @@ INTRODUCTION = """\
 # Benchmarks
 
 ethosc beside its two peers, ExecuTorch's Arm backend and the TFLite flow, on the same {count}
-PyTorch models. Cycles and SRAM are Vela's estimates. The [corrected cost](performance.md) adds what
-Vela leaves out, in the same way for every flow. Nothing here was run on a board."""
+PyTorch models. All cycles are estimates, and nothing here was run on a board. On the U55 and U65
+they come from [the timing model](performance.md), for the bytes that each flow ships. On the U85
+they are Vela's."""
 
 
 def write(store: Store, path: Path) -> None:
@@ -37,7 +38,6 @@ def write(store: Store, path: Path) -> None:
         _headline(store),
         f"![{title}]({picture.name})" if drawing else "",
         _losses(store),
-        _disagreements(store),
         _size(store, field),
         _compile_time(store),
         _every_case(store, field),
@@ -76,16 +76,13 @@ def _figures(store: Store, target: str) -> dict[str, str]:
         short = sum("accuracy" in dict(case.faults) for case in field)
         figures["Cases short on accuracy: ethosc"] = str(short)
     means = {group.capitalize(): score.group_mean(field, group) for group in score.SPEED_BARS}
-    for flow, rows in _for_size(store, target).items():
-        ratios = (case.ratios(rows.get(case.name, NOT_RUN)) for case in field)
-        means[f"Networks, optimised for size: {NAMES[flow]}"] = score.mean(ratios)
+    if smallest := store.rows("ethosc-size", target):
+        ratios = (case.ratios(smallest.get(case.name, NOT_RUN)) for case in field)
+        means["Networks, optimised for size"] = score.mean(ratios)
     for label, mean in means.items():
         if mean:
             text = f"{times(mean.cycles)} cycles, {times(mean.sram)} SRAM (n={mean.count})"
-            figures[label if ":" in label else f"{label}: ethosc"] = text
-    for group in score.SPEED_BARS:
-        if corrected := score.corrected_mean(field, group):
-            figures[f"{group.capitalize()}, by the corrected cost: ethosc"] = times(corrected)
+            figures[f"{label}: ethosc"] = text
     timed = [row for row in store.rows("timing", target).values() if all(row.values())]
     if timed:
         ratio = statistics.geometric_mean(row["ethosc"] / row["executorch"] for row in timed)
@@ -93,14 +90,6 @@ def _figures(store: Store, target: str) -> dict[str, str]:
     if memory := store.rows("scaling", target).get("memory/mobilenet_v2"):
         figures["Peak memory to compile MobileNetV2"] = f"{memory['peak_mib']:,} MiB"
     return figures
-
-
-def _for_size(store: Store, target: str) -> dict[str, Rows]:
-    found = {"ethosc": store.rows("ethosc-size", target)}
-    for peer in score.PEERS:
-        rows = store.rows(peer, target).items()
-        found[peer] = {name: row | row["size"] for name, row in rows if "size" in row}
-    return {flow: rows for flow, rows in found.items() if rows}
 
 
 def _losses(store: Store) -> str:
@@ -138,35 +127,28 @@ def _lost(case: Contest) -> Iterator[str]:
         yield f"short on accuracy ({text})"
 
 
-def _disagreements(store: Store) -> str:
-    rows = [
-        [target, f"`{case.name}`", times(ratios[0]), times(corrected)]
-        for target in TARGETS
-        for case in score.contests(store, target)
-        if (ratios := case.ratios(case.ours))
-        and (corrected := case.corrected_ratio(case.ours))
-        and (ratios[0] > score.SLOWER) != (corrected > score.SLOWER)
-    ]
-    return section(
-        "## Where the two costs disagree",
-        f"ethosc's cycles are over {score.SLOWER}x the faster peer's by one cost, and not by the\n"
-        "other. The corrected cost decides.",
-        table(["Target", "Case", "By Vela", "Corrected"], rows, text_columns=2),
-    )
-
-
 def _size(store: Store, field: list[Contest]) -> str:
-    flows = _for_size(store, MAIN)
+    ours = store.rows("ethosc-size", MAIN)
+
+    def sram(row: Row) -> str:
+        return kib(row["size"]["sram_kib"]) if "size" in row else NONE
+
     rows = (
-        [f"`{case.name}`", *(_cost(rows.get(case.name, NOT_RUN)) for rows in flows.values())]
+        [
+            f"`{case.name}`",
+            _cost(ours[case.name]),
+            *(sram(case.peers.get(x, {})) for x in score.PEERS),
+        ]
         for case in field
-        if any(case.name in rows for rows in flows.values())
+        if case.name in ours
     )
     return section(
         "## Optimised for size",
-        f'Cycles / KiB of SRAM on {MAIN}. ethosc runs with `optimise="size"`. Each peer\'s own\n'
-        "TOSA or `.tflite` is recompiled with Vela's `--optimise Size`.",
-        table(["Network", *(NAMES[flow] for flow in flows)], rows),
+        f'On {MAIN}, ethosc with `optimise="size"`, beside each peer\'s own TOSA or `.tflite`\n'
+        "recompiled with Vela's `--optimise Size`.",
+        table(
+            ["Network", "ethosc, cycles / KiB", *(f"{NAMES[x]}, KiB" for x in score.PEERS)], rows
+        ),
     )
 
 
@@ -226,19 +208,16 @@ def _every_case(store: Store, field: list[Contest]) -> str:
     )
     return section(
         "## Every case",
-        f"Cycles / KiB of SRAM / accuracy in dB, on {MAIN}. The corrected cost is in brackets\n"
-        "where it is over 5% more. `split` means that part of the model is left on the CPU. The\n"
-        "[floor](#floors) is in cycles, with what sets it. The other targets' figures are in\n"
-        "`benchmarks/results/`.",
+        f"Cycles / KiB of SRAM / accuracy in dB, on {MAIN}. `split` means that part of the model\n"
+        "is left on the CPU. The [floor](#floors) is in cycles, with what sets it. The other\n"
+        "targets' figures are in `benchmarks/results/`.",
         *groups,
     )
 
 
 def _cost(row: Row) -> str:
     if on_npu(row):
-        differs = row.get(CORRECTED, 0) > score.SLOWER * row["cycles"]
-        corrected = f" ({row[CORRECTED]:,})" if differs else ""
-        return f"{row['cycles']:,}{corrected} / {kib(row['sram_kib'])}"
+        return f"{score.cycles(row):,} / {kib(row['sram_kib'])}"
     return NONE if row == NOT_RUN else row["status"]
 
 

@@ -1,6 +1,7 @@
 """Judges a .pte from its own bytes and the TOSA it was built from, whoever made it.
 
-Only the corrected cost comes from ethosc, so that a fault there cannot hide itself.
+The outputs come from the TOSA reference model, so that a fault in ethosc cannot hide itself. A
+stream that is not Vela's for that TOSA must give the same outputs in the simulator.
 """
 
 from pathlib import Path
@@ -13,8 +14,11 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from tosa.TosaGraph import TosaGraph
 
 from benchmarks.cases.case import Samples
-from benchmarks.measure import fidelity, run_vela
+from benchmarks.measure import fidelity, run_vela, timed
 from benchmarks.store import Row
+from benchmarks.targets import TARGETS
+from ethosc.runtime import read_program
+from ethosc.sim import Simulator
 
 QUANTIZE = "quantized_decomposed::quantize_per_tensor"
 DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
@@ -53,10 +57,20 @@ def judge(
     assert not any(flag.startswith(FIXED_FLAGS) for flag in flags), "the system is fixed"
     row = run_vela(tosa[0], target, folder / "again", [*flags, "--output-format=raw"])
     assert row.pop("vela_cpu_ops") == 0, "Vela left operators on the CPU"
-    blob = program.backend_delegate_data[delegate.processed.index].data
+    payload = read_program(pte).npu_calls[0].payload
     with np.load(next((folder / "again").glob("*.npz"))) as again:
-        for part in ("cmd_data", "weight_data"):
-            assert again[part].tobytes() in blob, f"the {part} in the .pte is not from this TOSA"
+        velas = again["cmd_data"].tobytes(), again["weight_data"].tobytes()
+    row |= timed(payload, target)
+    simulators = []
+    if not all(part in pte for part in velas):
+        assert "cycles" in row, "Vela's estimate does not hold for bytes that are not Vela's"
+        simulators.append(simulator := Simulator(payload))
+        is_dedicated = TARGETS[target][1].startswith("Dedicated_Sram")
+        sram = simulator.fast_scratch_size if is_dedicated else payload.scratch_size
+        row |= {
+            "sram_kib": round(sram / 1024, 2),
+            "flash_kib": round(len(payload.weights) / 1024, 2),
+        }
     graph = tosa[0].read_bytes()
     shapes = input_shapes(graph)
 
@@ -67,6 +81,11 @@ def judge(
                 feed = [held[i].reshape(shape) for i, shape in zip(step.args, shapes, strict=False)]
                 results, status = tosa_reference_model.run(graph, feed)
                 assert status == tosa_reference_model.GraphStatus.TOSA_VALID, f"TOSA is {status}"
+                # The first sample is enough to tell that the bytes belong to this TOSA.
+                if simulators:
+                    pairs = zip(simulators.pop().run(feed), results, strict=True)
+                    is_same = all(np.array_equal(np.ravel(a), np.ravel(b)) for a, b in pairs)
+                    assert is_same, "the stream in the .pte is not from this TOSA"
                 held.update(zip(step.args[len(shapes) :], results, strict=True))
             elif isinstance(step, schema.KernelCall):
                 scale, zero, low, high = (vars(plan.values[i].val) for i in step.args[1:5])

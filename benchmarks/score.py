@@ -8,10 +8,9 @@ from benchmarks.store import Row, Store
 
 PEERS = ("executorch", "tflite")
 # Highest geometric-mean ratios to the faster peer that pass: (cycles, SRAM).
-SPEED_BARS = {"operators": (0.50, 0.90), "networks": (0.70, 0.76)}
+SPEED_BARS = {"operators": (0.40, 0.87), "networks": (0.62, 0.70)}
 # A case with more than this many times a peer's cycles is slower than it.
 SLOWER = 1.05
-CORRECTED = "corrected_cycles"
 NOT_RUN: Row = {"status": "not run"}
 
 
@@ -21,6 +20,11 @@ def kind(name: str) -> str:
 
 def on_npu(row: Row) -> bool:
     return row.get("status") == "npu"
+
+
+def cycles(row: Row) -> int:
+    """The mean of the timing model's two estimates, or for the U85 Vela's own estimate."""
+    return (row["cycles"] + row["corrected_cycles"]) // 2 if "cycles" in row else row["vela_cycles"]
 
 
 def accuracy_floor(name: str, ideal: float, peers: list[Row]) -> float:
@@ -42,10 +46,8 @@ def faults(name: str, row: Row, ideal: Row, peers: list[Row]) -> Iterator[tuple[
             yield "accuracy", f"{row['sqnr_db']} dB < {floor:.1f} dB"
     # A peer that is 3 dB less accurate does not set the pace for this case.
     rivals = [p for p in peers if p.get("sqnr_db", 99) > row.get("sqnr_db", 99) - 3]
-    # Where the two costs disagree, the corrected one decides.
-    cost = CORRECTED if all(CORRECTED in each for each in (row, *rivals)) else "cycles"
-    if rivals and row[cost] > SLOWER * (least := min(p[cost] for p in rivals)):
-        yield "speed", f"{row[cost]} {cost.replace('_', ' ')} > {least}"
+    if rivals and cycles(row) > SLOWER * (least := min(map(cycles, rivals))):
+        yield "speed", f"{cycles(row)} cycles > {least}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Contest:
 
     @property
     def faster_peer(self) -> Row | None:
-        return min(self.finishers, key=lambda row: row["cycles"], default=None)
+        return min(self.finishers, key=cycles, default=None)
 
     @property
     def faults(self) -> list[tuple[str, str]]:
@@ -73,14 +75,7 @@ class Contest:
         """A row's cycles and SRAM over the faster peer's, if both are on the NPU."""
         if not on_npu(row) or not (best := self.faster_peer):
             return None
-        return row["cycles"] / best["cycles"], row["sram_kib"] / best["sram_kib"]
-
-    def corrected_ratio(self, row: Row) -> float | None:
-        """By the corrected cost, against whichever peer is faster by that."""
-        rows = [row, *self.finishers]
-        if not self.finishers or not all(CORRECTED in each for each in rows):
-            return None
-        return row[CORRECTED] / min(peer[CORRECTED] for peer in self.finishers)
+        return cycles(row) / cycles(best), row["sram_kib"] / best["sram_kib"]
 
 
 @dataclass(frozen=True)
@@ -94,18 +89,11 @@ def mean(ratios: Iterable[tuple[float, float] | None]) -> Mean | None:
     """Geometric, over the ratios that exist."""
     if not (pairs := [pair for pair in ratios if pair]):
         return None
-    cycles, sram = map(statistics.geometric_mean, zip(*pairs, strict=True))
-    return Mean(cycles, sram, len(pairs))
+    return Mean(*map(statistics.geometric_mean, zip(*pairs, strict=True)), len(pairs))
 
 
 def group_mean(field: list[Contest], group: str) -> Mean | None:
     return mean(case.ratios(case.ours) for case in field if kind(case.name) == group)
-
-
-def corrected_mean(field: list[Contest], group: str) -> float | None:
-    found = (case.corrected_ratio(case.ours) for case in field if kind(case.name) == group)
-    ratios = list(filter(None, found))
-    return statistics.geometric_mean(ratios) if ratios else None
 
 
 def contests(store: Store, target: str) -> list[Contest]:
@@ -127,13 +115,10 @@ def verdict(field: list[Contest], *, bars: bool) -> tuple[list[str], int]:
     lines = [f"{check:9}{case.name:34}{text}" for case in field for check, text in case.faults]
     short = len(lines)
     summary = [f"{sum(on_npu(case.ours) for case in field)}/{len(field)} on the NPU"]
-    for group, (cycles, sram) in SPEED_BARS.items():
+    for group, (most_cycles, most_sram) in SPEED_BARS.items():
         if found := group_mean(field, group):
             summary.append(
                 f"{group} {found.cycles:.2f}x cycles, {found.sram:.2f}x SRAM (n={found.count})"
             )
-            short += bars and (found.cycles > cycles or found.sram > sram)
-        if corrected := corrected_mean(field, group):
-            summary.append(f"{corrected:.2f}x corrected")
-            short += bars and corrected > cycles
+            short += bars and (found.cycles > most_cycles or found.sram > most_sram)
     return [*lines, "; ".join([*summary, f"{short} short"])], short

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 RESULTS = Path(__file__).with_name("results")
 
 Row = dict[str, Any]

@@ -9,8 +9,9 @@ from ai_edge_quantizer import calibrator, quantizer, recipe
 from ai_edge_quantizer.utils.qsv_utils import min_max_update
 
 from benchmarks.cases.case import Case
-from benchmarks.measure import fidelity, for_size, run_vela
+from benchmarks.measure import fidelity, for_size, run_vela, timed
 from benchmarks.store import Row
+from ethosc.runtime import read_program
 
 
 def flow(case: Case, target: str, folder: Path, *, also_size: bool = False) -> Row:
@@ -28,6 +29,8 @@ def flow(case: Case, target: str, folder: Path, *, also_size: bool = False) -> R
     row = run_vela(quantized, target, folder / "vela", [])
     if cpu_ops := row.pop("vela_cpu_ops"):
         return {"status": "split", "cpu_op_count": cpu_ops}
+    (call,) = read_program(next((folder / "vela").glob("*.tflite"))).npu_calls
+    row |= timed(call.payload, target)
     if also_size:
         row["size"] = for_size(quantized, target, folder)
     runner = Interpreter(str(quantized)).get_signature_runner()

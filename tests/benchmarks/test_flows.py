@@ -27,7 +27,7 @@ def test_the_referee_accepts_ethosc_but_not_another_models_tosa(tmp_path: Path) 
     assert row["cycles"] > 0
     assert row["sqnr_db"] > 30
 
-    model, samples = plain(lambda: nn.Linear(32, 8), (8, 32)).build()
+    model, samples = plain(lambda: nn.Sequential(nn.Linear(32, 16), nn.ReLU()), (8, 32)).build()
     other = ethosc.build(torch.export.export(model, samples[0]), samples, MAIN)
     (folder := tmp_path / "other").mkdir()
     with pytest.raises(AssertionError, match="not from this TOSA"):

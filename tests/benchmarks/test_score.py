@@ -14,14 +14,15 @@ SPLIT = {"status": "split"}
 
 
 def npu(cycles: int, sram: float, sqnr: float = 40.0, **more: object) -> Row:
-    return {"status": "npu", "cycles": cycles, "sram_kib": sram, "sqnr_db": sqnr, **more}
+    both = {"cycles": cycles, "corrected_cycles": cycles}
+    return {"status": "npu", **both, "sram_kib": sram, "sqnr_db": sqnr, **more}
 
 
 @pytest.fixture
 def peers(tmp_path: Path) -> Store:
     store, names = Store(tmp_path / "results"), ["conv/a", "conv/b", "pool/c", "net/d"]
     store.write("ideal", None, {name: {"sqnr_db": 40.0} for name in names}, {})
-    sized = npu(1000, 100, size={"cycles": 1100, "sram_kib": 70})
+    sized = npu(1000, 100, size={"sram_kib": 70})
     for flow, rows in {
         "executorch": [npu(100, 10), SPLIT, SPLIT, sized],
         "tflite": [npu(200, 1), npu(100, 10), SPLIT, npu(2000, 10)],
@@ -85,7 +86,7 @@ def test_page_gives_the_figures_the_losses_and_a_chart(store: Store) -> None:
     for wanted in (
         "| Cases on the NPU: ExecuTorch | 2 of 4 |",
         "for size: ethosc | 1.20x cycles, 0.40x SRAM (n=1) |",
-        "for size: ExecuTorch | 1.10x cycles, 0.70x SRAM (n=1) |",
+        "| `net/d` | 1,200 / 40.0 | 70.0 | - |",
         "against ExecuTorch | 0.25x (n=1) |",
         "| 6.0 to 42.0 | 7.0x |",
         "Hardware: abacus.",
@@ -100,14 +101,9 @@ def test_page_gives_the_figures_the_losses_and_a_chart(store: Store) -> None:
     assert len(dots) == 2 * 3
 
 
-def test_the_corrected_cost_has_its_own_faster_peer(store: Store) -> None:
-    for flow, cycles, corrected in ("ethosc", 1100, 1200), ("executorch", 1000, 5000):
-        store.write(flow, MAIN, {"net/d": npu(cycles, 9, corrected_cycles=corrected)}, {})
-    store.write("tflite", MAIN, {"net/d": npu(2000, 9, corrected_cycles=2400)}, {})
-    text = written(store)
-    assert "| Networks, by the corrected cost: ethosc | 0.50x |" in text
-    assert "| `net/d` | 1.10x | 0.50x |" in text.split("## Where the two costs disagree")[1]
-    assert "| 1,000 (5,000) / " in text
+def test_cycles_are_the_mean_of_both_estimates_or_else_velas() -> None:
+    assert score.cycles(npu(100, 1, corrected_cycles=200, vela_cycles=7)) == 150
+    assert score.cycles({"status": "npu", "vela_cycles": 7}) == 7
 
 
 def test_page_leaves_out_what_was_not_measured(peers: Store) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ethosc import ir
 from ethosc.backend import tosa
-from ethosc.stream.operations import Operation
+from ethosc.stream.operations import INTERNAL, Operation
 from ethosc.stream.timing import Share, Timing
 
 DebugTables = dict[str, tuple[list[str], list[list[str]]]]
@@ -104,17 +104,27 @@ class Profile:
 
 
 def u85_kernel_cycles(tables: DebugTables, operations: Sequence[Operation]) -> dict[int, float]:
-    """Vela's figure for each kernel's arithmetic and feature maps, by the kernel's offset."""
+    """Vela's figure for each kernel alone, and for each transfer of weights, by their offsets."""
     owned, cycles = _operations_by_row(tables, operations), {}
     for row, detail in zip(_rows(tables, "perf"), _rows(tables, "perf_debug"), strict=True):
-        # Where Vela buffers weights, `npu_cycles` includes its guess at the wait for them.
-        unbuffered = detail["weight_buffering"] and detail["est_op_cycles_without_buffering"]
-        traffic = (text for name, text in detail.items() if name.endswith("FeatureMap_ac"))
-        total = max(int(text or 0) for text in (unbuffered or row["npu_cycles"], *traffic))
-        sizes = {x.offset: _output_size(x) for x in owned[row["id"]] if not x.is_transfer}
-        each = total / max(sum(sizes.values()), 1)
-        cycles |= {offset: each * size for offset, size in sizes.items()}
+        own, total = owned[row["id"]], int(row["op_cycles"])
+        if detail["weight_buffering"]:
+            # Vela's total includes its guess at the wait for those weights, which is left out.
+            traffic = (text for name, text in detail.items() if name.endswith("FeatureMap_ac"))
+            total = max(int(x or 0) for x in (detail["est_op_cycles_without_buffering"], *traffic))
+            loads = (
+                x for x in own if x.is_transfer and not x.registers["DMA0_DST_REGION"] & INTERNAL
+            )
+            lengths = {x.offset: x.registers["DMA0_LEN"] for x in loads}
+            cycles |= _divided(int(detail["weight_transfer_cycles"] or 0), lengths)
+        sizes = {x.offset: _output_size(x) for x in own if not x.is_transfer}
+        cycles |= _divided(total, sizes or {x.offset: x.registers["DMA0_LEN"] for x in own})
     return cycles
+
+
+def _divided(total: int, sizes: Mapping[int, int]) -> dict[int, float]:
+    each = total / max(sum(sizes.values()), 1)
+    return {offset: each * size for offset, size in sizes.items()}
 
 
 def _output_size(kernel: Operation) -> int:

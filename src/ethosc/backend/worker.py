@@ -21,8 +21,8 @@ STACK_SIZE = 512 << 20
 # The tables of Vela's debug database that are read, with a pattern for the columns of each.
 COLUMNS = {
     "queue": "offset|scheduled_id|cmdstream_id",
-    "perf": "id|name|operator|mac_count|staging_usage|npu_cycles",
-    "perf_debug": "ofm_offset_.|weight_total_bytes|weight_buffering|.*FeatureMap_ac|est_op_.*",
+    "perf": "id|name|operator|mac_count|staging_usage|op_cycles",
+    "perf_debug": "ofm_offset_.|weight_(total_bytes|buffering|trans.*)|.*FeatureMap_ac|est_op.*",
 }
 
 

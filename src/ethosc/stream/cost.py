@@ -82,7 +82,7 @@ def demand_of(operation: Operation, system: System) -> Demand:
 
 
 def u85_demand(operation: Operation, system: System, busy: float | None) -> Demand:
-    """Of a U85 kernel. `busy` is Vela's figure for its arithmetic and its feature maps.
+    """Of a U85 kernel. `busy` is Vela's figure for it.
 
     Without that figure, the kernel is given a full MAC array and a beat of output a cycle.
     """

@@ -6,6 +6,7 @@ its BLOCKDEP registers allow, and it divides its internal RAM as the stream tell
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
@@ -206,12 +207,13 @@ def _u55_misfit(kernel: Kernel, registers: Registers, hardware: Hardware) -> str
     bounds = [_OUTPUT_BANKS, input_end]
     if len(kernel.operands) == 2:
         bounds.insert(1, registers["IFM2_IB_START"])
-    size = max((x.dtype.itemsize for x in kernel.maps_read), default=1)
-    rows, columns, channels = _input_block(kernel)
-    needs = [
-        ("input", rows * columns * round_up(channels * size, 8), high - low)
-        for low, high in zip(bounds, bounds[1:], strict=False)  # noqa: RUF007
-    ]
+    # The first operand has the shape of the output. The second may be broadcast, and so smaller.
+    sources = sorted(kernel.maps_read, key=lambda x: x.shape != kernel.shape)
+    needs = []
+    for source, (low, high) in zip(sources, itertools.pairwise(bounds), strict=False):
+        rows, columns, channels = map(min, _input_block(kernel), source.shape)
+        size = rows * columns * round_up(channels * source.dtype.itemsize, 8)
+        needs.append(("input", size, high - low))
     if kernel.window:
         rows, columns, channels = map(min, kernel.block, kernel.shape)
         sums = rows * columns * round_up(channels, 8) * (5 if registers["ACC_FORMAT"] == 1 else 4)

@@ -76,8 +76,8 @@ def time_stream(
 ) -> Timing:
     """Estimates how long a payload, or its commands, takes on a target.
 
-    The U85's arithmetic is not modelled. `vela_cycles` gives Vela's figure for each of its kernels,
-    by the kernel's offset. Without that, a U85's cycles are only a lower bound.
+    The U85's arithmetic is not modelled. `vela_cycles` gives Vela's figure for its operations, by
+    their offsets. Without that, a U85's cycles are only a lower bound.
     """
     commands = stream.commands if isinstance(stream, Payload) else stream
     return time_operations(read(commands), system_of(target), vela_cycles)
@@ -98,7 +98,9 @@ def _demands(
     chain: list[Demand] = []
     for operation in operations:
         if operation.is_transfer:
-            demands.append(demand_of(operation, system))
+            demand = demand_of(operation, system)
+            busy = vela_cycles.get(operation.offset, 0) - demand.latency
+            demands.append(demand._replace(busy=max(busy, 0)))
             continue
         # A chain runs as one kernel, in the place of its last.
         chain.append(u85_demand(operation, system, vela_cycles.get(operation.offset)))

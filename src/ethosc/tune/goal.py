@@ -17,6 +17,8 @@ TIE_WEIGHT = 0.02
 # Where weights can be prefetched, more SRAM nearly always buys a little time. With no budget
 # given, twice the SRAM must save a fifth of the cycles.
 SRAM_WEIGHT = 1 / 3
+# In Vela's own schedules, more SRAM buys little. There, twice as much must save a tenth.
+PLAIN_SRAM_WEIGHT = 0.15
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ethosc.stream import Figures, made_safe
 from ethosc.stream.hazards import HazardError
 from ethosc.stream.search import Draft, Rescheduler
 from ethosc.target import Target
-from ethosc.tune.goal import SRAM_WEIGHT, TIE_WEIGHT, Goal
+from ethosc.tune.goal import PLAIN_SRAM_WEIGHT, SRAM_WEIGHT, Goal
 from ethosc.tune.proposals import arena_sizes
 
 # Two sweeps of so many sizes in all place the arena to within a few percent. Fewer are enough
@@ -63,7 +63,7 @@ class Scheduler:
             and vela.target.family != "u85"
             and "buffering" not in schedule.disabled
         )
-        self._sram_weight = SRAM_WEIGHT if self._reschedules else TIE_WEIGHT
+        self._sram_weight = SRAM_WEIGHT if self._reschedules else PLAIN_SRAM_WEIGHT
         self._reschedulers: dict[Payload, Rescheduler | None] = {}
         self._estimates: dict[Payload, Figures] = {}
         self.untuned: Figures | None = None

@@ -43,7 +43,7 @@ def draw_network(seed):
     shape = 1, r.choice([1, 7, 12, 23, 32]), r.randint(3, 24), r.choice([3, 8, 16, 24])
     x = ir.Input(shape, dtype)()
     for index in range(r.randint(2, 6)):
-        kind, depth = r.randrange(7), x.shape[3]
+        kind, depth = r.randrange(9), x.shape[3]
         window = r.choice([1, 3, 3, 5]), r.choice([1, 1, 2]), r.choice([1, 1, 1, 2])
         wider = r.choice([8, 16, 40, 64, 100, 160])
         if kind < 3:
@@ -55,6 +55,11 @@ def draw_network(seed):
             x = ir.Add((1, 1), (0, 0), out)(x, convolution(x, depth, 3, seed=seed + index))
         elif kind == 5:
             x = ir.Concat(3)(*(convolution(x, n, seed=seed + n) for n in (16, wider)))
+        elif kind == 6:
+            x = ir.concat([x, convolution(x, depth, 3, seed=seed + index)], r.randint(1, 3))
+        elif kind == 7:
+            for axis in 1, 2:
+                x = ir.take(x, axis, np.pad(np.arange(x.shape[axis]), 1, "edge"))
         else:
             span = ir.Span(3, stride=window[1], before=1, after=1)
             x = ir.MaxPool(span, span)(x)
@@ -81,6 +86,7 @@ def check(seed):
         "right": 1,
         "with stripes": bool(draft.placement.stripings),
         "with more kernels": after > before,
+        "with fewer kernels": after < before,
         "with a hazard in Vela's stream": bool(made_safe(payload)),
     }
 

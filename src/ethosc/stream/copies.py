@@ -23,7 +23,7 @@ _WINDOW_REGISTERS = (
 def fastest_copy(kernel: Operation, system: System) -> Operation:
     """The kernel itself, unless it only copies and a max pool would gain more than a restart."""
     geometry = geometry_of(kernel)
-    if not _only_copies(geometry, kernel.registers):
+    if not only_copies(geometry, kernel.registers) or _is_max_pool(geometry):
         return kernel
     registers = Registers(kernel.registers)
     registers.update(dict.fromkeys(_WINDOW_REGISTERS, 0), OFM_SCALE=1)
@@ -43,8 +43,8 @@ def fastest_copy(kernel: Operation, system: System) -> Operation:
     return pool if after.cycles(system) + after.latency < before.cycles(system) else kernel
 
 
-def _only_copies(geometry: Geometry, r: Registers) -> bool:
-    """Whether it is an average of one element, or a maximum with the least value of its type."""
+def only_copies(geometry: Geometry, r: Registers) -> bool:
+    """Whether it pools one element, or is a maximum with the least value of its type."""
     size = geometry.ifm.element_bytes
     is_plain = (
         size == geometry.ofm.element_bytes < 4
@@ -55,6 +55,8 @@ def _only_copies(geometry: Geometry, r: Registers) -> bool:
     )
     if not is_plain:
         return False
+    if _is_max_pool(geometry):
+        return True
     if geometry.kind is Kind.POOLING and geometry.mode == U55PoolingMode.AVERAGE_POOL:
         shift, multiplier = divmod(r["OFM_SCALE"], 1 << 32)
         return bool(r["OFM_PRECISION"] & _GLOBAL_SCALE) and multiplier == 1 << (shift & 63)
@@ -66,3 +68,7 @@ def _only_copies(geometry: Geometry, r: Registers) -> bool:
         and r["IFM2_PRECISION"] & _SIGNED == r["IFM_PRECISION"] & _SIGNED
         and (r["IFM2_SCALAR"], r["IFM2_ZERO_POINT"]) == (least, r["IFM_ZERO_POINT"])
     )
+
+
+def _is_max_pool(geometry: Geometry) -> bool:
+    return geometry.kind is Kind.POOLING and geometry.mode == U55PoolingMode.MAX_POOL

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,12 +67,14 @@ class Dataflow:
     buffers: list[Buffer]
     ports: dict[tuple[bool, int], int]
     """The buffer of each input and output in SRAM, by whether it is an output and its index."""
+    is_placed: bool = True
+    """Whether the buffers keep clear of one another at their present addresses."""
 
 
 def lift(payload: Payload, system: System) -> Dataflow:
     tracker = _Tracker(payload, system)
     ports = {
-        (False, index): tracker.write(_port(slot, True), -1)
+        (False, index): tracker.write(port_access(slot, True), -1)
         for index, slot in enumerate(payload.inputs)
     }
     tasks, touched = [], []
@@ -85,7 +87,7 @@ def lift(payload: Payload, system: System) -> Dataflow:
         tasks.append(task)
         touched.append(tracker.run(task, time))
     for index, slot in enumerate(payload.outputs):
-        ports[True, index] = tracker.read(_port(slot, False), len(tasks))
+        ports[True, index] = tracker.read(port_access(slot, False), len(tasks))
 
     # A load that nothing reads any more has buffered weights.
     kept = [
@@ -110,7 +112,7 @@ def lift(payload: Payload, system: System) -> Dataflow:
         task.shares_weights = bool(task.weights) and users[task.access("WEIGHT").start] > 1
     return Dataflow(
         [tasks[time] for time in kept],
-        list(map(_buffer, groups.values())),
+        list(map(buffer_of_accesses, groups.values())),
         {key: buffer for key, at in ports.items() if (buffer := buffer_of(at)) is not None},
     )
 
@@ -208,11 +210,11 @@ class _Tracker:
             yield np.ndarray(shape, np.int32, self._writers, 4 * address, [4 * x for x in strides])
 
 
-def _port(slot: Slot, is_input: bool) -> Access:
+def port_access(slot: Slot, is_input: bool) -> Access:
     return Access("PORT", slot.region, slot.offset, slot.offset + slot.nbytes, is_input, ())
 
 
-def _buffer(accesses: list[tuple[int, Access]]) -> Buffer:
+def buffer_of_accesses(accesses: Sequence[tuple[int, Access]]) -> Buffer:
     """A byte is live between a write and a read, so a buffer may grow and shrink as it lives."""
     birth, count = accesses[0][0], accesses[-1][0] - accesses[0][0] + 1
     far = 1 << 40

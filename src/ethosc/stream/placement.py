@@ -62,6 +62,7 @@ class _State(NamedTuple):
 class Placer:
     def __init__(self, flow: Dataflow, system: System, port_alignment: int) -> None:
         self._flow, self._port_alignment = flow, port_alignment
+        self._found: Placement | None = None
         self._extents = [(int(x.starts.min()), int(x.ends.max())) for x in flow.buffers]
         self._live = np.zeros(len(flow.tasks) + 2, np.int64)
         """The bytes in use in each task, from the time before the first."""
@@ -93,8 +94,15 @@ class Placer:
                     self._add_overlaps(time, task, system)
 
     def original(self) -> Placement:
-        shifts = [0] * len(self._extents)
-        return Placement(self._size(shifts), shifts, {})
+        """The buffers where they are. If they have no places yet, the first that are found."""
+        if self._flow.is_placed:
+            shifts = [0] * len(self._extents)
+            return Placement(self._size(shifts), shifts, {})
+        size = self.least_size(1)
+        while not self._found:
+            self._found = self.place(round_up(size, self._port_alignment))
+            size += max(size // 8, ALIGNMENT)
+        return self._found
 
     def least_size(self, stripe_count: int) -> int:
         """A lower bound, if no kernel has more than so many stripes."""

@@ -10,6 +10,7 @@ from ethosc.formats.payload import Payload
 from ethosc.sim.kernels import round_up
 from ethosc.stream.assemble import Assembler, Assembly
 from ethosc.stream.dataflow import ALIGNMENT, NotLiftable, lift
+from ethosc.stream.elision import without_copies
 from ethosc.stream.hazards import made_safe
 from ethosc.stream.operations import Rewritten, lay_out, rewritten
 from ethosc.stream.parts import Ways
@@ -97,7 +98,8 @@ def reschedule(
 class Rescheduler:
     def __init__(self, payload: Payload, target: Target, port_alignment: int) -> None:
         self._payload, self._target, self._system = payload, target, system_of(target)
-        self._flow = flow = lift(payload, self._system)
+        flow = lift(payload, self._system)
+        self._flow = flow = without_copies(flow, payload, self._system) or flow
         self._placer = Placer(flow, self._system, port_alignment)
         self._ways = Ways(flow, self._system)
         self._constant_bytes = sum({x.key: x.size for x in self._ways.constants if x}.values())

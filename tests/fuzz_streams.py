@@ -87,7 +87,7 @@ def check(seed):
         "with stripes": bool(draft.placement.stripings),
         "with more kernels": after > before,
         "with fewer kernels": after < before,
-        "with a hazard in Vela's stream": bool(made_safe(payload)),
+        "with a hazard in Vela's stream": bool(made_safe(payload, vela.target)),
     }
 
 

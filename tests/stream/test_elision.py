@@ -20,7 +20,7 @@ def elements_written(*outputs, only=lambda geometry, registers: True):
     """By the kernels of Vela's stream, and of the rescheduled one, which must be right."""
     vela = vela_for(U55)
     graph = legalize(graph_of(outputs), vela.target.limits).graph
-    before = vela.compile(graph, Schedule(disabled=("buffering",))).payload
+    before = vela.compile(graph, Schedule(disabled=("buffering",), reschedule=False)).payload
     rescheduler = Rescheduler.of(before, vela.target)
     after = rescheduler.finish(rescheduler.search(lambda x: x.mean_cycles)).change.payload
     require_no_hazard(after, strict=True)

@@ -15,6 +15,7 @@ from ethosc.sim.stream import open_stream
 from ethosc.stream import made_safe
 from ethosc.stream.hazards import Cause, HazardError, find_hazards
 from ethosc.stream.operations import REGISTER_NAMES, encode, read, repacked
+from ethosc.target import resolve
 from ethosc.tune import Goal, Tuner
 
 SMALL = "ethos-u55-32"
@@ -59,7 +60,7 @@ def test_a_raised_blockdep_is_found_and_mended_though_the_simulator_misses_it(ta
     payload = chain(target)
     raised = mutated(payload, 1, BLOCKDEP=3)
     assert not causes(payload) and causes(raised) == {Cause.BLOCKDEP}
-    mended = made_safe(raised).payload
+    mended = made_safe(raised, resolve(target)).payload
     assert not causes(mended) and run(payload) == run(raised) == run(mended)
 
 
@@ -90,7 +91,7 @@ def test_missing_waits_are_put_back(target):
     words = encode(x for x in commands if x[0] not in (Opcode.DMA_WAIT, Opcode.KERNEL_WAIT))
     hasty = replace(payload, commands=repacked(payload.commands, words))
     assert Cause.WAIT in causes(hasty)
-    assert run(made_safe(hasty).payload) == run(payload)
+    assert run(made_safe(hasty, resolve(target)).payload) == run(payload)
 
 
 @pytest.mark.parametrize("target", [SMALL, U55, U65])
@@ -111,7 +112,7 @@ def test_a_bad_layout_of_the_internal_ram_is_refused(target, change):
     broken = mutated(payload, 0, **change(first.registers))
     assert not causes(payload) and Cause.INTERNAL_RAM in causes(broken)
     with pytest.raises(HazardError, match="does not fit the internal RAM"):
-        made_safe(broken)
+        made_safe(broken, resolve(target))
 
 
 def test_a_u85_block_must_fit_its_buffers():
@@ -125,6 +126,15 @@ def test_the_second_operand_needs_room_of_its_own():
     payload = payload_of(U55, ir.Maximum()(a, b))
     assert not causes(payload)
     assert causes(mutated(payload, 0, IFM2_IB_START=21)) == {Cause.INTERNAL_RAM}
+
+
+@pytest.mark.parametrize("target", [SMALL, U55])
+def test_an_operand_of_one_element_gets_the_banks_that_vela_leaves_out(target):
+    a, b = ir.Input((1, 64, 64, 48), ir.INT8)(), ir.Input((1, 1, 1, 1), ir.INT8)()
+    payload = payload_of(target, convolution(ir.Maximum()(a, b), 16))
+    mended = made_safe(payload, resolve(target)).payload
+    assert causes(payload) == {Cause.INTERNAL_RAM} and not causes(mended)
+    assert run(mended) == run(payload)
 
 
 def test_a_small_chip_must_finish_with_a_table_before_it_lends_those_banks():

@@ -18,6 +18,7 @@ from ethosc.formats.tflite_schema import OPERATOR_NAME
 from ethosc.stream import Rewritten, made_safe, time_stream
 from ethosc.stream.hazards import HazardError
 from ethosc.stream.operations import Operation, read
+from ethosc.target import Target
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def compile_file(vela: Vela, tflite: bytes, schedule: Schedule) -> VelaFile:
         own = _take_stream(tables, operations)
         given = u85_kernel_cycles(own, operations) if target.family == "u85" else None
         profile = Profile.read(own, _named_node, operations)
-        if change := _made_safe(commands):
+        if change := _made_safe(commands, target):
             commands = mended[operator.inputs[0]] = change.payload.commands
             profile, given = profile.moved(change.origins), given and change.moved(given)
         timing = time_stream(commands, target, given)
@@ -48,9 +49,9 @@ def compile_file(vela: Vela, tflite: bytes, schedule: Schedule) -> VelaFile:
     return VelaFile(_with_streams(content, mended), tuple(steps), cycles, corrected)
 
 
-def _made_safe(commands: bytes) -> Rewritten | None:
+def _made_safe(commands: bytes, target: Target) -> Rewritten | None:
     try:
-        return made_safe(Payload(commands, b"", 0, (), ()))
+        return made_safe(Payload(commands, b"", 0, (), ()), target)
     except HazardError as error:
         raise VelaError(str(error)) from None
     except SimulationError:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -20,12 +19,10 @@ from ethosc.sim.hardware import TABLE_BYTES, Hardware
 from ethosc.sim.kernels import SUB_KERNEL, round_up
 from ethosc.sim.memory import SHRAM, Block
 from ethosc.sim.ordering import races, shared_byte
-from ethosc.sim.registers import Opcode, Registers
-from ethosc.sim.stream import open_stream
+from ethosc.sim.registers import Registers
 from ethosc.stream.jobs import Kernel
-from ethosc.stream.operations import Command, Rewritten, encode, read, repacked
+from ethosc.stream.operations import read
 
-_BLOCKDEP = 0x12F
 _BANK_BYTES = 1024
 # The first two banks of a U55's internal RAM hold output that is on its way to memory.
 _OUTPUT_BANKS = 2
@@ -96,45 +93,6 @@ def find_hazards(payload: Payload, *, strict: bool = False) -> Iterator[Hazard]:
                 yield Hazard(chain[0].operation.offset, cause, text)
         if not operation.work.footprint().chained:
             running, chain = chain, []
-
-
-def made_safe(payload: Payload, *, strict: bool = False) -> Rewritten | None:
-    """The stream with its missing waits, and with a BLOCKDEP of zero wherever that was too high.
-
-    It is None if the stream had no hazard. Any other hazard raises `HazardError`.
-    """
-    hazards = {(hazard.offset, hazard.cause) for hazard in find_hazards(payload, strict=strict)}
-    if not hazards:
-        return None
-    mended = _mended(payload, hazards)
-    require_no_hazard(mended.payload, strict=strict)
-    return mended
-
-
-def _mended(payload: Payload, hazards: set[tuple[int, Cause]]) -> Rewritten:
-    """It adds commands and moves none, since a U85's chain must set all its registers again."""
-    operations = {operation.offset: operation for operation in read(payload.commands)}
-    words: list[int] = []
-    origins, blockdep, is_in_chain = {}, 0, False
-    hardware, commands = open_stream(payload.commands)
-    for offset, code, value in commands:
-        blockdep = value if code == _BLOCKDEP else blockdep
-        if operation := operations.get(offset):
-            added: list[Command] = []
-            if (offset, Cause.WAIT) in hazards:
-                added += [(Opcode.DMA_WAIT, 0)] + [(Opcode.KERNEL_WAIT, 0)] * (not is_in_chain)
-            if not operation.is_transfer:
-                wanted = (
-                    0 if (offset, Cause.BLOCKDEP) in hazards else operation.registers["BLOCKDEP"]
-                )
-                if wanted != blockdep and not is_in_chain:
-                    added.append((_BLOCKDEP, blockdep := wanted))
-                storage = operation.registers["OFM_PRECISION"] >> 14
-                is_in_chain = hardware.family == "u85" and storage == 2
-            words += encode(added)
-            origins[4 * len(words)] = offset
-        words += encode([(code, value)])
-    return Rewritten(replace(payload, commands=repacked(payload.commands, words)), origins)
 
 
 def _early_read(before: Kernel, kernel: Kernel, first: Kernel, blockdep: int) -> str | None:

@@ -11,7 +11,7 @@ from ethosc.sim.kernels import round_up
 from ethosc.stream.assemble import Assembler, Assembly
 from ethosc.stream.dataflow import ALIGNMENT, NotLiftable, lift
 from ethosc.stream.elision import without_copies
-from ethosc.stream.hazards import made_safe
+from ethosc.stream.mend import made_safe
 from ethosc.stream.operations import Rewritten, lay_out, rewritten
 from ethosc.stream.parts import Ways
 from ethosc.stream.placement import Placement, Placer
@@ -169,7 +169,7 @@ class Rescheduler:
         try:
             assembly, items = self._assemble(draft.placement, draft.zone, exact=True)
             change = rewritten(assembly.payload, assembly.operations)
-            change = change.then(made_safe(change.payload, strict=True))
+            change = change.then(made_safe(change.payload, self._target, strict=True))
         except SimulationError:
             return None
         in_use: dict[int, int] = {}

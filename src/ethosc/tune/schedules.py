@@ -42,7 +42,7 @@ class _Candidate(NamedTuple):
 def safe(trial: Trial, target: Target) -> Trial:
     """With its hazards mended. Raises `VelaError` if one cannot be."""
     try:
-        change = made_safe(trial.compiled.payload)
+        change = made_safe(trial.compiled.payload, target)
     except HazardError as error:
         raise VelaError(str(error)) from None
     except SimulationError:

@@ -20,14 +20,13 @@ from ethosc.pipeline.options import (
     PRECISIONS,
     Options,
     Progress,
-    byte_count,
     choice,
     named_ranges,
     number,
-    seconds,
 )
 from ethosc.pipeline.result import Result
 from ethosc.pipeline.stages import build
+from ethosc.pipeline.units import byte_count, seconds
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import resolve
 from ethosc.target.runtimes import Runtime

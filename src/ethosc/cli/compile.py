@@ -22,6 +22,7 @@ from ethosc.cli.arguments import (
 from ethosc.cli.outputs import Outputs
 from ethosc.cli.paths import model_file, require_existing
 from ethosc.errors import CompileError, InputError
+from ethosc.pipeline.units import byte_count, seconds
 from ethosc.report.plain import plain
 from ethosc.report.wording import size
 from ethosc.target import resolve
@@ -217,6 +218,8 @@ def compile(
     # These fail at once, where the compiler would first spend seconds on importing torch.
     resolve(target, system_config, memory_mode, config, board)
     means, stds, pairs = numbers("--mean", mean), numbers("--std", std), _pairs(state or [])
+    byte_count("the SRAM budget", sram_budget)
+    seconds("the time budget", time_budget)
     stated = _ranges(ranges or [])
     example = example_inputs(model, input_shape, input_value)
     require_existing(model_file(model), calibration)

@@ -11,7 +11,8 @@ from executorch.backends.arm import ethosu as stock
 
 from ethosc.backend.schedule import Schedule
 from ethosc.errors import InputError
-from ethosc.pipeline.options import Options, byte_count
+from ethosc.pipeline.options import Options
+from ethosc.pipeline.units import byte_count
 from ethosc.quantize.config import QuantConfig
 from ethosc.target import Target, resolve
 from ethosc.tune import Goal

@@ -4,6 +4,7 @@ That is every `python` block, and each line of an `sh` block that starts with `e
 `python -c`. A block is left out if the line before it is `<!-- not run -->`.
 """
 
+import ast
 import re
 import shlex
 import textwrap
@@ -76,3 +77,30 @@ def test_only_marked_blocks_and_other_programs_are_left_out():
     )
     found = [(language, code.split()) for language, code in examples_in(page)]
     assert found == [("sh", ["ethosc", "b", "-o", "c"]), ("python", ["e"])]
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    trees = (ast.parse(path.read_text("utf-8")) for path in ROOT.glob("src/**/*.py"))
+    nodes = (x for tree in trees for x in ast.walk(tree) if isinstance(x, ast.Constant))
+    messages = "\n".join(str(x.value) for x in nodes)
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8").partition("## The board")[0]
+    keys = re.findall(r"`(.+?)`", "".join(re.findall(r"^\| (`.+?) \|", page, re.MULTILINE)))
+    assert len(keys) > 10
+    assert [key for key in keys if key not in messages] == []
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda x: x.name
+)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", x.lower()).replace(" ", "-") for x in headings}

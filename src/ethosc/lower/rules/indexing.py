@@ -81,7 +81,7 @@ def index(ctx: Context, x: Any, indices: Any) -> Value:
 
 @lowers(aten.index_copy.default)
 def index_copy(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value:
-    """Of equal positions, the last wins."""
+    """Of equal positions, the last wins. On the U55 and U65, at most 64 computed positions."""
     old, new = _alike(ctx, old, new)
     old = old.reshape(*old.shape or (1,))
     dim %= old.rank
@@ -92,6 +92,7 @@ def index_copy(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Va
 
 @lowers(aten.scatter.src)
 def scatter(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value:
+    """On the U55 and U65, at most 64 computed positions along the axis."""
     old, new = (x.reshape(*x.shape or (1,)) for x in _alike(ctx, old, new))
     shape = indices.shape or (1,)
     dim %= old.rank
@@ -105,7 +106,8 @@ def scatter(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value
 
 @lowers(aten.index_put.default)
 def index_put(ctx: Context, old: Any, indices: list[Any], new: Any, accumulate: bool) -> Value:
-    """It accumulates only at constant positions. Through a computed mask, it writes one number."""
+    """It accumulates only at constant positions. Through a computed mask, it writes one number.
+    On the U55 and U65, at most 64 computed positions."""
     if accumulate:
         raise Unsupported("it accumulates at positions that are computed at run time")
     old, new = _alike(ctx, old, new)

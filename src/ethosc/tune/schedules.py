@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ethosc.backend.schedule import Schedule
+from ethosc.backend.schedule import FEATURES, Schedule
 from ethosc.backend.vela import Compiled, Vela
 from ethosc.errors import SimulationError, VelaError
 from ethosc.formats.payload import Payload
 from ethosc.stream import Figures, made_safe
 from ethosc.stream.hazards import HazardError
 from ethosc.stream.search import Draft, Rescheduler
-from ethosc.target import Target
 from ethosc.tune.goal import PLAIN_SRAM_WEIGHT, SRAM_WEIGHT, Goal
 from ethosc.tune.proposals import arena_sizes
 
@@ -39,16 +38,28 @@ class _Candidate(NamedTuple):
     """None for Vela's own stream."""
 
 
-def safe(trial: Trial, target: Target) -> Trial:
-    """With its hazards mended. Raises `VelaError` if one cannot be."""
-    try:
-        change = made_safe(trial.compiled.payload, target)
-    except HazardError as error:
-        raise VelaError(str(error)) from None
-    except SimulationError:
-        # The simulator cannot decode the stream, which the check of its values reports.
-        return trial
-    return replace(trial, compiled=trial.compiled.with_stream(change, target)) if change else trial
+def safe(trial: Trial, vela: Vela) -> Trial:
+    """With its hazards mended. If one cannot be, the graph is compiled without what causes it.
+
+    Raises `VelaError` if nothing helps.
+    """
+    compiled = given = trial.compiled
+    remedies = [("ifm-reuse",), ("chaining",), tuple(FEATURES)]
+    while True:
+        try:
+            change = made_safe(compiled.payload, vela.target)
+        except HazardError as error:
+            if not remedies:
+                raise VelaError(str(error)) from None
+            disabled = tuple(dict.fromkeys([*given.schedule.disabled, *remedies.pop(0)]))
+            compiled = vela.compile(
+                given.graph, replace(given.schedule, disabled=disabled), profile=True
+            )
+            continue
+        except SimulationError:
+            # The simulator cannot decode the stream, which the check of its values reports.
+            change = None
+        return Trial(compiled.with_stream(change, vela.target) if change else compiled, trial.kept)
 
 
 class Scheduler:
@@ -156,7 +167,7 @@ class Scheduler:
             with contextlib.suppress(VelaError):
                 self._add_velas_own(self._best().trial)
         ranked = sorted(self._candidates, key=lambda each: self._rank(each.figures))
-        velas = self._first_safe([each.trial for each in ranked if each.draft is None])
+        velas = safe(next(each.trial for each in ranked if each.draft is None), self._vela)
         best = velas
         # A draft's figures may shift a little when its weights are encoded, so the next may win.
         for figures, trial, draft in (each for each in ranked if each.draft):
@@ -209,12 +220,6 @@ class Scheduler:
             target, alignment = self._vela.target, self._schedule.alignment
             self._reschedulers[payload] = Rescheduler.of(payload, target, alignment)
         return self._reschedulers.get(payload)
-
-    def _first_safe(self, trials: list[Trial]) -> Trial:
-        for trial in trials[:-1]:
-            with contextlib.suppress(VelaError):
-                return safe(trial, self._vela.target)
-        return safe(trials[-1], self._vela.target)
 
     def _rescheduled(self, trial: Trial, draft: Draft | None) -> Trial | None:
         rescheduler, compiled = self._rescheduler(trial.compiled.payload), trial.compiled

@@ -61,7 +61,7 @@ class Tuner:
     def tune(self, graph: ir.Graph) -> Trial:
         """The result is free of hazards. Raises `NoForm` or `VelaError` if no trial compiles."""
         if not self.goal.tunes:
-            return safe(self.untuned(graph, profile=True), self.vela.target)
+            return safe(self.untuned(graph, profile=True), self.vela)
         scheduler = self._scheduler = Scheduler(self.vela, self.goal, self.schedule, self.on_trial)
         weights = sum(n.op.weights.size for n in graph.nodes if isinstance(n.op, ir.Conv))
         count = WORK // (weights + WORK_PER_NODE * len(graph.nodes))
@@ -96,7 +96,7 @@ class Tuner:
         seen = {tuned.compiled.payload}
         for attempt in attempts:
             with contextlib.suppress(NoForm, VelaError):
-                trial = safe(self._compile(graph, *attempt), self.vela.target)
+                trial = safe(self._compile(graph, *attempt), self.vela)
                 if trial.compiled.payload not in seen and self.goal.fits(trial.compiled.sram):
                     seen.add(trial.compiled.payload)
                     yield trial

@@ -66,6 +66,11 @@ def test_the_cpu_kernels_own_memory_is_counted(make):
     assert micro_arena(content) <= tflite_micro.arena_size(Graphs(content))
 
 
+def test_a_header_gives_the_sizes_that_a_detector_leaves_to_its_kernel():
+    result = ethosc.compile(detector())
+    assert [macro(result, f"OUTPUT{n}_BYTES") for n in range(4)] == [160, 40, 40, 4]
+
+
 def test_a_float_input_lies_in_the_idle_scratch():
     own = ethosc.compile(float_input(32))._artifact.files
     scratch = own.program.regions[0].payload.scratch_size

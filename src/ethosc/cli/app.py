@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc
 import inspect as reflection
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -89,10 +90,16 @@ for _command in compile, validate, project, run, inspect, ops, targets:
     _register(_command)
 
 
+def _skip_last_collection() -> None:
+    # torch.export loads Triton, whose bindings print a page of warnings if they are not freed.
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     # Importing torch makes a million objects that never become garbage. By default Python
     # examines them all many times over as they are made, and again when it exits.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     with private_stdout():
         app(prog_name="ethosc")

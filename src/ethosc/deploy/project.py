@@ -170,8 +170,7 @@ def _states(model: FirmwareModel, places: _Places) -> dict[int, StateBuffer]:
 
 
 def _output(end: Endpoint, shape: tuple[int, ...] | None) -> Buffer:
-    port = replace(end.port, shape=shape, dim_order=tuple(range(len(shape)))) if shape else end.port
-    return Buffer(port, end.tensor.dtype)
+    return Buffer(end.port, end.tensor.dtype).with_shape(shape or ())
 
 
 def _tensors(

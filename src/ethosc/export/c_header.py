@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,13 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return math.prod(self.port.shape) * self.dtype.itemsize
+
+    def with_shape(self, shape: tuple[int, ...]) -> Buffer:
+        """Fills in a shape that the file does not state."""
+        if self.port.shape:
+            return self
+        port = replace(self.port, shape=shape, dim_order=tuple(range(len(shape))))
+        return replace(self, port=port)
 
 
 class Meaning(NamedTuple):

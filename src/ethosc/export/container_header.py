@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ethosc.errors import Error
 from ethosc.export.c_header import Buffer, Header, StateBuffer, first_state
 from ethosc.export.c_source import aligned
 from ethosc.formats import tflite_micro
@@ -33,7 +34,7 @@ def describe(
     fast = max(call.metadata.fast_scratch_size for call in calls if call.metadata)
     sizes = {"SCRATCH_SIZE": scratch, "FAST_SCRATCH_SIZE": fast}
     inputs = [_buffer(end, program.takes_pixels(end)) for end in program.inputs]
-    outputs = [_buffer(end, False) for end in program.outputs]
+    outputs = _outputs(program)
     if sample is not None:
         given, made = _test_vector(file, input_names, sample)
         inputs = [replace(x, test=test) for x, test in zip(inputs, given, strict=True)]
@@ -59,6 +60,22 @@ def temporary_size(scratch: int) -> int:
 
 def _buffer(endpoint: Endpoint, is_image: bool) -> Buffer:
     return Buffer(endpoint.port, endpoint.tensor.dtype, is_image)
+
+
+def _outputs(program: Program) -> list[Buffer]:
+    """A detector's .tflite leaves its outputs' shapes to a kernel. One run shows them."""
+    buffers = [_buffer(end, False) for end in program.outputs]
+    if program.container == ".pte" or not program.cpu_operators:
+        return buffers
+    if all(buffer.port.shape for buffer in buffers):
+        return buffers
+    try:
+        loaded = LoadedModel(program.content)
+        _, made = loaded.record([np.zeros(x.port.shape, x.tensor.dtype) for x in loaded.inputs])
+    except Error:
+        # A kernel that only the firmware has cannot be run, so the file's own shapes must do.
+        return buffers
+    return [buffer.with_shape(x.shape) for buffer, x in zip(buffers, made, strict=True)]
 
 
 def _named(buffers: Sequence[Buffer], names: Sequence[str]) -> list[Buffer]:

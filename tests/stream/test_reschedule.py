@@ -11,7 +11,7 @@ from witness import U55, U85, vela_for
 
 from ethosc import ir, sim
 from ethosc.backend.schedule import Schedule
-from ethosc.stream import Figures, require_no_hazard, reschedule, time_stream
+from ethosc.stream import Figures, Rescheduler, require_no_hazard, time_stream
 from ethosc.stream.blocks import layout_of
 from ethosc.stream.geometry import block_of, geometry_of
 from ethosc.stream.operations import read
@@ -32,7 +32,8 @@ def smallest(figures):
 def rescheduled(graph, rank, schedule=UNBUFFERED, **options):
     """The new payload, which is checked, with its figures and those of Vela's usual stream."""
     vela = vela_for(U55)
-    new = reschedule(vela.compile(graph, schedule).payload, vela.target, rank, **options)
+    rescheduler = Rescheduler.of(vela.compile(graph, schedule).payload, vela.target, **options)
+    new = rescheduler.finish(rescheduler.search(rank))
     payload, chance = new.change.payload, np.random.default_rng(0)
     feed = [chance.integers(-128, 128, x.shape).astype(x.dtype.numpy) for x in graph.inputs]
     assert_same(sim.Simulator(payload).run(feed), graph.evaluate(feed))
@@ -68,10 +69,7 @@ def test_a_layer_whose_weights_do_not_fit_is_cut_into_slices():
     graph = graph_of([convolution(ir.Input((1, 12, 12, 128), ir.INT8)(), 256, 3)])
     tensors = 12 * 12 * (128 + 256)
 
-    def within_budget(figures):
-        return figures.sram > tensors + 64_000, figures.mean_cycles
-
-    payload, ours, _ = rescheduled(graph, within_budget)
+    payload, ours, _ = rescheduled(graph, fastest, most_sram=tensors + 64_000)
     kernels = [x for x in read(payload.commands) if not x.is_transfer]
     assert len(kernels) > 4 and sum(x.registers["OFM_DEPTH_M1"] + 1 for x in kernels) == 256
     # Its 290 KB of weights are read from flash once, and while the MACs work.
@@ -105,7 +103,8 @@ def test_inputs_and_outputs_keep_their_alignment():
 def test_velas_stream_stays_if_little_can_be_gained():
     graph = graph_of([convolution(ir.Input((1, 1, 1, 512), ir.INT8)(), 256)])
     for vela in vela_for(U55), vela_for(U85):
-        assert reschedule(vela.compile(graph).payload, vela.target, fastest) is None
+        shipped = Tuner(vela, Goal(), Schedule()).tune(graph).compiled
+        assert shipped.payload == vela.compile(shipped.graph, shipped.schedule).payload
 
 
 @pytest.mark.parametrize("seed", range(1, 4 * len(TARGETS), 2))
@@ -120,10 +119,30 @@ def test_the_layout_of_the_internal_ram_is_velas(seed):
 def test_the_tuner_reschedules_unless_it_is_told_not_to():
     vela, graph = vela_for(U55), heavy_tail()
     new, plain = (
-        Tuner(vela, Goal(), Schedule(reschedule=x)).tune(graph).compiled for x in (True, False)
+        Tuner(vela, Goal(sram_budget=100_000), Schedule(reschedule=x)).tune(graph).compiled
+        for x in (True, False)
     )
     assert plain.payload == vela.compile(plain.graph, plain.schedule).payload
-    assert new.cycles < 0.98 * plain.cycles or new.sram < plain.sram
+    assert new.cycles < 0.8 * plain.cycles
     assert new.figures == Figures.of(new.payload, vela.target)
     assert sum(step.cycles for step in new.profile.steps) == new.cycles
     assert 0.5 * new.sram < max(step.sram for step in new.profile.steps) <= new.sram
+
+
+def test_a_budget_is_spent_on_speed_and_an_arena_size_is_kept():
+    vela, graph = vela_for(U55), heavy_tail()
+    usual, roomy = (
+        Tuner(vela, Goal(sram_budget=x), Schedule()).tune(graph).compiled for x in (None, 200_000)
+    )
+    assert roomy.cycles < usual.cycles and usual.sram < roomy.sram <= 200_000
+    assert (
+        Tuner(vela, Goal(sram_budget=200_000), Schedule(arena=30_000)).tune(graph).compiled.sram
+        <= 30_000
+    )
+
+
+def test_a_stream_that_reads_what_an_earlier_run_left_is_not_rescheduled():
+    vela = vela_for(U55)
+    payload = vela.compile(heavy_tail()).payload
+    assert Rescheduler.of(payload, vela.target)
+    assert not Rescheduler.of(replace(payload, inputs=()), vela.target)

@@ -105,7 +105,7 @@ class Profile:
 
 def u85_kernel_cycles(tables: DebugTables, operations: Sequence[Operation]) -> dict[int, float]:
     """Vela's figure for each kernel alone, and for each transfer of weights, by their offsets."""
-    owned, cycles = _operations_by_row(tables, operations), {}
+    owned, cycles = _operations_by_row(tables, operations), dict[int, float]()
     for row, detail in zip(_rows(tables, "perf"), _rows(tables, "perf_debug"), strict=True):
         own, total = owned[row["id"]], int(row["op_cycles"])
         if detail["weight_buffering"]:

@@ -87,9 +87,9 @@ def find_hazards(payload: Payload, *, strict: bool = False) -> Iterator[Hazard]:
             early = early or _early_table_loss(running[-1], kernel, hardware)
             early = early or (_early_write(running, kernel) if strict else None)
             problems.append((Cause.BLOCKDEP, early and f"with a BLOCKDEP of {blockdep}, {early}"))
-        for cause, text in problems:
-            if text:
-                text = f"{operation.place}: {text}\n  {operation.work}"
+        for cause, problem in problems:
+            if problem:
+                text = f"{operation.place}: {problem}\n  {operation.work}"
                 yield Hazard(chain[0].operation.offset, cause, text)
         if not operation.work.footprint().chained:
             running, chain = chain, []

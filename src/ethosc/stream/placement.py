@@ -42,7 +42,7 @@ class Placement:
 class _Overlap(NamedTuple):
     """Stripes of some height let a result's shift, less its input's, be anywhere outside this."""
 
-    count: int
+    stripe_count: int
     height: int
     forbidden: Interval
 

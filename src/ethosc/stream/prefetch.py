@@ -19,11 +19,10 @@ from ethosc.stream.dataflow import ALIGNMENT, Dataflow
 from ethosc.stream.geometry import ceil_div
 from ethosc.stream.parts import Constant, Way, Ways
 from ethosc.stream.placement import Placement
+from ethosc.stream.slicing import Remainder, transfer_cycles
 from ethosc.stream.system import System
 from ethosc.stream.weights import Stream, WeightEncoder
 
-# The bytes of commands that a transfer with its waits takes, and that one more slice takes.
-_TRANSFER_COMMAND_BYTES, _SLICE_COMMAND_BYTES = 36, 44
 # A transfer is not cut into pieces that are smaller than this.
 _LEAST_PIECE = 256
 # Free SRAM is kept as a mask of about so many bits.
@@ -122,8 +121,7 @@ class Prefetcher:
         """With `exact`, weights are encoded. Otherwise their sizes are estimated."""
         self._tasks, self._ways, self._encoder, self._exact = flow.tasks, ways, encoder, exact
         self._placement, self._space = placement, _Space(flow, placement, capacity)
-        self._pace = system.cycles_per_constant_byte
-        self._latency = system.memories[system.constants].read_latency
+        self._system = system
         self._items: list[Part | Piece] = []
         self._planned = deque[Part]()
         self._port_users = deque[Part]()
@@ -154,18 +152,16 @@ class Prefetcher:
         self._items.append(part)
         if self._port_users and self._port_users[0] is part:
             self._port_users.popleft()
-        part.sram = (
-            self._space.used(part.task, part.task) | self._held
-        ).bit_count() * self._space.cell
+        in_use = self._space.used(part.task, part.task) | self._held
+        part.sram = in_use.bit_count() * self._space.cell
         start = max(self._kernel_end, part.load.arrival if part.load else 0)
         if part.way.block is None:
             # A transfer's cycles are only those that the kernel before it does not hide.
             if self._ways.waits_for_kernel[part.task]:
                 self._release()
                 self._now = self._kernel_end
-            self._port_free = max(self._port_free, self._now) + max(
-                part.way.port_cycles, part.way.cycles
-            )
+            duration = max(part.way.port_cycles, part.way.cycles)
+            self._port_free = max(self._port_free, self._now) + duration
             self._kernel_end = max(self._kernel_end, self._port_free)
             self._free(part)
         else:
@@ -192,22 +188,21 @@ class Prefetcher:
                 if self._next_task == len(self._tasks) or not self._plan_next(must=False):
                     return
                 continue
-            size = math.inf
-            if (
-                self._port_users
-                and (user := self._port_users[0]).start <= part.start
-                and user is not part
-            ):
-                needed = user.start + self._delay
-                if user.way.block is None and not self._ways.waits_for_kernel[user.task]:
-                    needed += user.way.cycles - user.way.port_cycles
-                size = (
-                    needed - self._port_free - self._latency
-                ) / self._pace - _TRANSFER_COMMAND_BYTES
             assert part.load
+            size = self._bytes_before_next_user(part)
             if size < min(_LEAST_PIECE, part.load.size - part.load.sent):
                 return
             self._send(size)
+
+    def _bytes_before_next_user(self, part: Part) -> float:
+        """How much of a part's load can be sent before an earlier part needs the port itself."""
+        user = self._port_users[0] if self._port_users else part
+        if user is part or user.start > part.start:
+            return math.inf
+        needed, pace = user.start + self._delay, self._system.cycles_per_constant_byte
+        if user.way.block is None and not self._ways.waits_for_kernel[user.task]:
+            needed += user.way.cycles - user.way.port_cycles
+        return (needed - self._port_free - transfer_cycles(0, self._system)) / pace
 
     def _send(self, most: float) -> None:
         part = self._sending
@@ -216,14 +211,10 @@ class Prefetcher:
         size = int(min(most, load.size - load.sent)) // ALIGNMENT * ALIGNMENT
         self._items.append(Piece(part, load.sent, load.sent + size))
         load.sent += size
-        load.arrival = self._port_free = max(self._port_free, self._now) + self._transfer_cycles(
-            size
-        )
+        self._port_free = max(self._port_free, self._now) + transfer_cycles(size, self._system)
+        load.arrival = self._port_free
         if load.sent == load.size:
             self._sending = None
-
-    def _transfer_cycles(self, size: float) -> float:
-        return self._latency + (size + _TRANSFER_COMMAND_BYTES) * self._pace
 
     def _plan_next(self, must: bool) -> bool:
         """Plans one more part, unless it is better to wait until more SRAM is free."""
@@ -239,13 +230,8 @@ class Prefetcher:
         if must:
             self._release()
             self._now = self._kernel_end
-        since = (
-            self._running.task
-            if self._running
-            else self._planned[0].task
-            if self._planned
-            else index
-        )
+        oldest = self._running or next(iter(self._planned), None)
+        since = oldest.task if oldest else index
         staying = sum(x.cells for x in self._resident.values() if x.last_use >= index)
 
         def gaps(last: int, now: bool) -> list[tuple[int, int]]:
@@ -262,84 +248,33 @@ class Prefetcher:
             if not must:
                 return False
         free = gaps(index, True)
-        count = self._channels_to_load(constant, rest, _largest(free), gaps(index, False), must)
+        second, largest = [0, 0, *(size for size, _ in gaps(index, False))][-2:]
+        remainder, release = self._remainder(constant, rest), None if must else self._kernel_end
+        count = remainder.next_slice(_largest(free), (second, largest), release)
         while count:
             if self._place(part := self._part(rest[:count], True), constant, free, index):
                 return self._add(part)
             # The slice has been encoded, and is larger than its estimate.
-            unit = self._slice_unit(constant, rest)
-            count = (count - 1) // unit * unit
+            count = (count - 1) // remainder.unit * remainder.unit
         return count is not None and self._add(self._part(rest, False))
 
-    def _channels_to_load(
-        self,
-        constant: Constant,
-        rest: range,
-        free: int,
-        eventually: list[tuple[int, int]],
-        must: bool,
-    ) -> int | None:
-        """Zero if the rest should be read where it is, and None if it is better to decide later.
-
-        `free` is the largest gap now, and `eventually` has the gaps once earlier layers have run.
-        """
-        unit, left = self._slice_unit(constant, rest), len(rest)
-        size = constant.size * left / rest.stop
-
-        def within(room: float) -> int:
-            if room >= size:
-                return left
-            return max(int((room - 2 * ALIGNMENT) / size * left), 0) // unit * unit
-
-        # Slices that follow each other must leave room for the next one to arrive.
-        second, largest = [0, 0, *(gap for gap, _ in eventually)][-2:]
-        doubled = left if largest >= size else within(max(largest / 2, second))
-        if not (most := doubled or within(largest)):
-            return 0
+    def _remainder(self, constant: Constant, rest: range) -> Remainder:
+        share, is_striped = len(rest) / rest.stop, self._next_task in self._placement.stripings
         buffered, direct = (self._way(self._next_task, rest.stop, x) for x in (True, False))
-        work, direct_work = ((x.cycles - x.latency) * left / rest.stop for x in (buffered, direct))
-        loading = size * self._pace
-        # What a kernel takes from the port beyond one reading is partly lost to later layers.
-        direct_work += max(direct.port_cycles * left / rest.stop - loading, 0) / 2
-        commands = _SLICE_COMMAND_BYTES * self._pace + self._transfer_cycles(0)
-        overhead = buffered.latency + commands
-        start, needed = max(self._port_free, self._now), self._next_start + self._delay
-
-        # This size balances the wait for a first slice against the overhead of all of them.
-        balanced = math.sqrt(size * overhead / self._pace * max(loading / max(work, 1), 1))
-        least = min(within(balanced) or min(unit, left), most)
-        count = min(max(within((needed - start + overhead) / self._pace), least), most)
-        if left - count < least / 2 and most == left:
-            count = left
-
-        share = count / left
-        first = self._transfer_cycles(size * share)
-        begin = max(needed, start + first) + buffered.latency
-        more = (left - count) / most if count == most else math.sqrt((left - count) / count)
-        if doubled:
-            arrival = start + self._transfer_cycles(size) + more * commands
-            all_loaded = max(
-                begin + work + more * buffered.latency,
-                arrival + buffered.latency + work / (more + 1),
-            )
-        else:
-            all_loaded = begin + work + loading * (1 - share) + more * overhead
-        first_loaded = (
-            begin + work * share + (overhead + direct_work * (1 - share)) * (count < left)
+        return Remainder(
+            self._system,
+            channels=len(rest),
+            unit=rest.stop if is_striped else constant.slice_unit,
+            size=constant.size * len(rest) / rest.stop,
+            buffered_cycles=share * (buffered.cycles - buffered.latency),
+            direct_cycles=share * (direct.cycles - direct.latency)
+            + direct.latency
+            - buffered.latency,
+            direct_port_cycles=share * direct.port_cycles,
+            latency=buffered.latency,
+            port_free=max(self._port_free, self._now),
+            needed=self._next_start + self._delay,
         )
-        none_loaded = max(needed, start) + direct.latency + direct_work
-        # Time on the port that would have been idle is a gain for the layers after this one.
-        gain = min(needed - start, size * share * self._pace) / 2 - self._transfer_cycles(0)
-        if none_loaded + gain < min(all_loaded, first_loaded):
-            return 0
-        if (fitting := within(free)) >= count:
-            return count
-        if not must and (fitting < min(least, most / 2) or self._kernel_end + first <= needed):
-            return None
-        return fitting
-
-    def _slice_unit(self, constant: Constant, rest: range) -> int:
-        return rest.stop if self._next_task in self._placement.stripings else constant.slice_unit
 
     def _way(self, index: int, channels: int, is_buffered: bool) -> Way:
         striping = self._placement.stripings.get(index)

@@ -80,39 +80,40 @@ def sram_of(payload: Payload, target: Target) -> int:
     return (payload.fast_scratch_size or 0) + (0 if target.dedicated_sram else payload.scratch_size)
 
 
-def reschedule(
-    payload: Payload, target: Target, rank: Rank, port_alignment: int = ALIGNMENT
-) -> Rescheduled | None:
-    """A better stream by `rank`, free of hazards, or None if the original should stay.
-
-    The inputs and outputs may move within the scratch. A stream that Vela compiled without
-    buffering gives the best results. The U85's streams always stay as they are.
-    """
-    rescheduler = Rescheduler.of(payload, target, port_alignment)
-    if not rescheduler or not (result := rescheduler.finish(rescheduler.search(rank))):
-        return None
-    old, new = Figures.of(payload, target), Figures.of(result.change.payload, target)
-    return result if rank(new) < rank(old) and new.justifies_leaving(old) else None
-
-
 class Rescheduler:
-    def __init__(self, payload: Payload, target: Target, port_alignment: int) -> None:
+    """`search` drafts schedules, and `finish` makes one. Inputs and outputs may move.
+
+    A stream that Vela compiled without buffering gives the best results.
+    """
+
+    def __init__(
+        self, payload: Payload, target: Target, port_alignment: int, most_sram: int | None
+    ) -> None:
         self._payload, self._target, self._system = payload, target, system_of(target)
+        self._most_sram = min(most_sram or target.arena_cache_size, target.arena_cache_size)
         flow = lift(payload, self._system)
         self._flow = flow = without_copies(flow, payload, self._system) or flow
         self._placer = Placer(flow, self._system, port_alignment)
         self._ways = Ways(flow, self._system)
-        self._constant_bytes = sum({x.key: x.size for x in self._ways.constants if x}.values())
+        sizes = {constant.key: constant.size for constant in self._ways.constants if constant}
+        # An eighth more allows for gaps, and for weights that grow when they are encoded again.
+        self._constant_bytes = sum(sizes.values()) * 9 // 8
         self._encoder = WeightEncoder(payload.weights, self._system)
         self._pool = ConstantPool(payload.weights, flow.tasks)
 
     @classmethod
     def of(
-        cls, payload: Payload, target: Target, port_alignment: int = ALIGNMENT
+        cls,
+        payload: Payload,
+        target: Target,
+        port_alignment: int = ALIGNMENT,
+        most_sram: int | None = None,
     ) -> Rescheduler | None:
-        """None if the stream cannot be rescheduled."""
+        """None if the stream cannot be rescheduled. Constants get no SRAM beyond `most_sram`."""
+        if target.family == "u85":
+            return None
         try:
-            return None if target.family == "u85" else cls(payload, target, port_alignment)
+            return cls(payload, target, port_alignment, most_sram)
         except NotLiftable:
             return None
 
@@ -125,7 +126,7 @@ class Rescheduler:
     def sketch(self, rank: Rank) -> Draft:
         """The better of two drafts with the tensors where they are, for comparing streams."""
         placement = self._placer.original()
-        zones = {min(placement.size // share, self._constant_bytes) for share in (16, 3)}
+        zones = {self._allowed(placement, placement.size // share) for share in (16, 3)}
         return min(
             (self._draft(placement, x) for x in sorted(zones)), key=lambda x: rank(x.figures)
         )
@@ -139,11 +140,18 @@ class Rescheduler:
         first = previous = next(placements)
         # Nothing is much faster than the draft that has room for all the constants.
         best = roomy = self._draft(first, self._constant_bytes)
+        is_limited = roomy.figures.sram > self._most_sram
+        if is_limited:
+            best = self._draft(first, self._allowed(first, self._constant_bytes))
+        tried = set[tuple[Placement, int]]()
 
         def attempt(placement: Placement, zone: int) -> None:
             nonlocal best
+            zone = self._allowed(placement, zone)
             hope = rank(roomy.figures._replace(sram=placement.size + zone))
-            if hope < rank(best.figures) and (rival is None or hope < rank(rival)):
+            is_promising = hope < rank(best.figures) and (rival is None or hope < rank(rival))
+            if is_promising and (placement, zone) not in tried:
+                tried.add((placement, zone))
                 best = min(best, self._draft(placement, zone), key=lambda x: rank(x.figures))
 
         is_long = len(self._flow.tasks) > _MANY_TASKS
@@ -155,7 +163,7 @@ class Rescheduler:
             zone = min(best.zone, best.figures.sram - best.placement.size)
             saved = best.placement.size - placement.size
             zones = zone, zone // 2, zone + saved // 2, zone + saved // 8, 0
-            for each in dict.fromkeys(zones[: 1 if is_long or not self._constant_bytes else None]):
+            for each in zones[: 1 if is_long else None] + (self._constant_bytes,) * is_limited:
                 attempt(placement, each)
             if previous is not first and best.placement not in (placement, previous):
                 break
@@ -193,6 +201,10 @@ class Rescheduler:
                 best = found or best
                 yield best
 
+    def _allowed(self, placement: Placement, zone: int) -> int:
+        room = (self._most_sram - placement.size) // ALIGNMENT * ALIGNMENT
+        return max(min(zone, self._constant_bytes, room), 0)
+
     def _draft(self, placement: Placement, zone: int) -> Draft:
         assembly = self._assemble(placement, zone, exact=False)[0]
         timing = time_operations(lay_out(assembly.operations)[1], self._system)
@@ -203,8 +215,6 @@ class Rescheduler:
         self, placement: Placement, zone: int, exact: bool
     ) -> tuple[Assembly, list[Part | Piece]]:
         capacity = placement.size + round_up(zone, ALIGNMENT)
-        if self._target.dedicated_sram:
-            capacity = min(capacity, max(self._target.arena_cache_size, placement.size))
         if zone < self._constant_bytes:
             placement = self._placer.spread(placement, capacity)
         flow, ways, system = self._flow, self._ways, self._system

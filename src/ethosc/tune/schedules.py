@@ -218,7 +218,10 @@ class Scheduler:
     def _rescheduler(self, payload: Payload) -> Rescheduler | None:
         if self._reschedules and payload not in self._reschedulers:
             target, alignment = self._vela.target, self._schedule.alignment
-            self._reschedulers[payload] = Rescheduler.of(payload, target, alignment)
+            most_sram = min(
+                filter(None, (self._goal.most_sram, self._schedule.arena)), default=None
+            )
+            self._reschedulers[payload] = Rescheduler.of(payload, target, alignment, most_sram)
         return self._reschedulers.get(payload)
 
     def _rescheduled(self, trial: Trial, draft: Draft | None) -> Trial | None:

@@ -1,5 +1,6 @@
 """Sizes and spellings that the random models do not reach."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -227,3 +228,18 @@ def test_pixel_shuffle_to_a_few_channels_is_right_in_every_form(factor, channels
     result = check(model, (1, 4, 10, 24), wide=wide)
     for seed in range(4):
         check_other_forms(result, "ethos-u55-128", seed)
+
+
+@pytest.mark.parametrize(("classes", "spread"), [(2, 4), (12, 1), (12, 6), (100, 0.3), (128, 4)])
+def test_a_small_softmax_is_within_a_level_and_loads_no_wide_table(classes, spread):
+    samples = [(x * spread,) for (x,) in samples_for((1, classes), count=32)]
+    (compiled,) = check(nn.Softmax(-1), samples=samples, db=25).plan.regions
+    graph, (source,), (result,) = compiled.region.graph, compiled.inputs, compiled.outputs
+    assert not any(x.match(ir.Table) and len(x.op.entries) > 256 for x in graph.nodes)
+    errors = []
+    for (x,) in samples_for((1, classes), count=300, seed=1):
+        levels = source.quant.quantize(x.numpy() * spread)
+        wanted = torch.from_numpy(source.quant.dequantize(levels)).softmax(-1).numpy()
+        actual = result.quant.dequantize(graph.evaluate([levels])[0])
+        errors.append(np.abs(actual - wanted.clip(max=result.quant.high)).max())
+    assert max(errors) < 0.9 * result.quant.scale

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ethosc import ir
 from ethosc.graph.model import aten
 from ethosc.graph.qparams import QParams
 from ethosc.ir import INT8, INT16, Requant
-from ethosc.lower.arithmetic import add, multiply, total, widen
+from ethosc.lower.arithmetic import add, multiply, scaling, total, widen
 from ethosc.lower.registry import Context, lowers
 from ethosc.lower.rules.reductions import axes_of, centre, count_of, sum_of_squares, variance
 from ethosc.lower.tables import exponential, levels, of_total
@@ -24,6 +26,10 @@ EXP_RANGE = 11.2
 FEW_ELEMENTS = 1024
 # How far above its calibrated peak a probability may go before the rest of its row is distorted.
 HEADROOM = 8
+# A softmax of at most so many rows and classes finds its reciprocals without a table.
+FEW_ROWS, MAX_SUMMED = 8, 128
+# Tangents this far apart, as a logarithm, move a probability by a sixth of a level at most.
+TANGENT_SPACING = 0.07
 
 
 def _exponentials(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value, int]:
@@ -51,9 +57,39 @@ def softmax(ctx: Context, x: Value, dim: int, dtype: Any) -> Value:
     # Scores of a narrow range cannot sum to as little as 1.
     least = max(0.99 * count_of(x, axes) * math.exp(x.quant.low - x.quant.high), 1)
     cap = min(1 / least, HEADROOM * ctx.out.high if ctx.out.high > 0 else 1.0)
-    steps = int(least * _steps_in_one(sums))
-    share = of_total(sums, steps, most, np.reciprocal, QParams.covering(0, cap, INT16))
+    quant, rows = QParams.covering(0, cap, INT16), sums.node.size
+    is_small = axes == (x.rank - 1,) and rows <= FEW_ROWS and x.shape[-1] <= MAX_SUMMED
+    if is_small and ctx.out.dtype is INT8:
+        share = _reciprocal_by_tangents(powers, 1 / cap, ctx.out.high, quant)
+    else:
+        share = of_total(sums, int(least * _steps_in_one(sums)), most, np.reciprocal, quant)
     return multiply(powers, share, ctx.out)
+
+
+def _reciprocal_by_tangents(powers: Value, least: float, highest: float, out: QParams) -> Value:
+    """1 / the sum over the last axis. The sum is at least `least`, and no probability that is made
+    with it is stored as more than `highest`.
+
+    The reciprocal is convex, so it is the greatest of its tangents, and a convolution computes all
+    of those at once. That takes two operations, where a table takes seven and 2 KiB of flash.
+    """
+    count, step, places = powers.shape[-1], powers.quant.scale, [least]
+
+    def spacing(total: ArrayLike) -> np.ndarray:
+        # A larger sum leaves smaller probabilities, which fewer tangents hold to the same step.
+        return TANGENT_SPACING * np.sqrt(np.maximum(np.multiply(total, highest), 1))
+
+    while places[-1] * np.exp(spacing(places[-1]) / 2) < count:
+        places.append(places[-1] * float(np.exp(spacing(places[-1]))))
+    touching = np.array(places)
+    # Every tangent lies under the curve, so each is raised by half of the gap beside it.
+    raised, tangents = 1 + spacing(touching) ** 2 / 8, len(places)
+    bias = np.rint(2 * touching / step).astype(np.int64)
+    bits = ir.conv_multiplier_bits(INT16)
+    slopes = scaling(raised * step / touching**2, count * INT16.max, out, bits)
+    lines = replace(ir.Conv.pointwise(-np.ones((tangents, count)), 0, slopes), bias=bias)
+    greatest = ir.Max((3,))(lines(ir.reshape(powers.node, 1, 1, -1, count)))
+    return Value(ir.reshape(greatest, *powers.shape[:-1], 1), out)
 
 
 def _log_sum_exp(x: Value, axes: tuple[int, ...], out: QParams | None) -> Value:

@@ -12,7 +12,7 @@ from ethosc.graph.signature import Signature
 from ethosc.quantize import moves
 from ethosc.quantize.blame import blame
 from ethosc.quantize.calibration.histogram import affordable_headroom
-from ethosc.quantize.calibration.samples import CalibrationSet, Samples
+from ethosc.quantize.calibration.samples import MIN_SAMPLES, CalibrationSet, Samples
 from ethosc.quantize.calibration.statistics import Statistics
 from ethosc.quantize.candidate import Candidate, Evaluator
 from ethosc.quantize.config import QuantConfig
@@ -57,18 +57,16 @@ def quantize(
         return finished.get(candidate.key, candidate)
 
     # Two of every four probes are kept from GPTQ, to show whether its fit holds on other samples.
-    unfitted = [] if signature.state else [i for i in range(len(probes)) if i % 4 in (1, 2)]
-    hessian = [x for i, x in enumerate(fit) if i not in unfitted[: len(fit) // 4 + 2]]
-    subsets = [each for each in (range(len(probes)), unfitted[: len(fit) // 4 + 2]) if each]
+    unfitted = [i for i in range(min(len(probes), 2 * MIN_SAMPLES)) if i % 4 in (1, 2)]
+    unfitted = [] if signature.state else unfitted
+    hessian = [x for i, x in enumerate(fit) if i not in unfitted]
+    subsets = [each for each in (range(len(probes)), unfitted) if each]
     in_detail = config.precision is None and calibrates and bool(evaluator.score(base).shortfall())
     noise = functools.cache(lambda: estimate_noise(base, signature, fit, in_detail=in_detail))
     found, cycles = _moves(base, signature, config, evaluator, limits, noise, len(fit))
     build = moves.Builder(base, found, noise() if found else Noise(), hessian, fit)
-    search = Search(
-        found, build, finish, evaluator, config, limits,
-        cycles=cycles, subsets=subsets, has_outliers=bool(data.outliers.kept),
-        is_stream=bool(signature.state),
-    )  # fmt: skip
+    kinds = bool(data.outliers.kept), bool(signature.state)
+    search = Search(found, cycles, build, finish, evaluator, config, limits, subsets, *kinds)
     taken = search.result()
     candidate = search.shipped(taken)
     _require_goal(candidate, signature, fit, config, evaluator, limits)

@@ -48,29 +48,24 @@ class Limits:
     """Whether firmware can take inputs and outputs of int16."""
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        moves: Moves,
-        build: Builder,
-        finish: Callable[[Candidate], Candidate],
-        evaluator: Evaluator,
-        config: QuantConfig,
-        limits: Limits,
-        *,
-        cycles: float,
-        subsets: Sequence[Sequence[int]],
-        has_outliers: bool,
-        is_stream: bool,
-    ) -> None:
-        """`moves` are ranked. `finish` makes the last corrections to a candidate, and `cycles` is
-        roughly what one takes. The loss of coarser weights is measured on each of the `subsets` of
-        the probes."""
-        self.moves, self.build, self.finish, self.evaluator = moves, build, finish, evaluator
-        self.config, self.limits = config, limits
-        self.cycles, self.subsets, self.has_outliers = cycles, subsets, has_outliers
-        self.is_stream = is_stream
-        self.levels = [move for move in moves if move.kind is Kind.LEVELS]
+    """`moves` are ranked, and `cycles` is roughly what a candidate takes. `finish` makes the last
+    corrections to one. The loss of coarser weights is measured on `subsets` of the probes."""
+
+    moves: Moves
+    cycles: float
+    build: Builder
+    finish: Callable[[Candidate], Candidate]
+    evaluator: Evaluator
+    config: QuantConfig
+    limits: Limits
+    subsets: Sequence[Sequence[int]]
+    has_outliers: bool
+    is_stream: bool
+
+    def __post_init__(self) -> None:
+        self.levels = [move for move in self.moves if move.kind is Kind.LEVELS]
         self.allowance = self._allowance()
         self.int8_moves = self._with_fine_weights([], self.allowance)
         self.int8 = self.shipped(self.int8_moves)
@@ -83,12 +78,18 @@ class Search:
         """The moves to take. They miss the user's goal or budget only if all candidates do."""
         config = self.config
         if config.time_budget is not None:
-            taken = self._within_time(config.time_budget * self.limits.clock_hz)
-        else:
-            taken = self._automatic() if config.precision is None else self.int8_moves
-            for held_out in (False, True) if config.has_goal else ():
-                taken = self._reaching_goal(taken, held_out=held_out)
+            limit = config.time_budget * self.limits.clock_hz
+            return self._unless_int16_beats(self._within_time(limit), limit)
+        taken = self._automatic() if config.precision is None else self.int8_moves
+        for held_out in (False, True) if config.has_goal else ():
+            taken = self._reaching_goal(taken, held_out=held_out)
         return self._unless_int16_beats(taken)
+
+    def _rough(self, *taken: Moves) -> float:
+        return max(self.evaluator.estimated(self.build(*taken)).cycles, 1)
+
+    def _tuned(self, taken: Moves) -> float:
+        return max(self.evaluator.tuned(self.shipped(taken)).cycles, 1)
 
     # Where to stop
 
@@ -111,11 +112,9 @@ class Search:
         fine, coarse, evaluator = self.build(taken, self.levels), self.build(taken), self.evaluator
         if not coarse.levels:
             return 0.0
+        whole, unrounded = evaluator.score(fine), evaluator.unrounded
         return max(
-            weight_loss(
-                evaluator.score(fine), *(evaluator.unrounded(x, at) for x in (fine, coarse))
-            )
-            for at in self.subsets
+            weight_loss(whole, unrounded(fine, x), unrounded(coarse, x)) for x in self.subsets
         )
 
     def _with_fine_weights(self, taken: Moves, allowance: float) -> Moves:
@@ -124,17 +123,16 @@ class Search:
         if not allowance:
             return fine
         chosen = self._shortest(taken, self.levels, lambda each: self.loss(each) <= allowance)
-        if len(chosen) == len(fine):
-            return fine
-        before, after = (self.evaluator.estimated(self.build(x)).cycles for x in (fine, chosen))
-        return chosen if after < (1 - 2 * RESOLUTION) * before else fine
+        is_coarser = len(chosen) < len(fine)
+        pays = is_coarser and self._rough(chosen) < (1 - 2 * RESOLUTION) * self._rough(fine)
+        return chosen if pays else fine
 
     def _automatic(self) -> Moves:
         """int16 where it is nearly free, and for a price while an output is poor."""
         taken, evaluator = self.int8_moves, self.evaluator
         if not _without(self.moves, self.levels):
             return taken
-        limit = (1 + NEARLY_FREE) * evaluator.tuned(self.int8).cycles
+        limit = (1 + NEARLY_FREE) * self._tuned(taken)
         if self.config.has_goal:
             # A goal of the user's replaces the default's own idea of what is good enough.
             return self._improved(taken, limit)
@@ -149,7 +147,7 @@ class Search:
         A stream is an exception. Its level will vary far more than it did in calibration, so it
         takes int16 wherever that fits, at its edges too.
         """
-        if self.evaluator.tuned(self.shipped(taken)).cycles > limit:
+        if self._tuned(taken) > limit:
             return taken
         moves = [move for move in _without(self.moves, taken) if move.kind is not Kind.SPLIT]
         if not self.is_stream:
@@ -161,25 +159,15 @@ class Search:
 
     def _mended(self, taken: Moves, *, held_out: bool) -> Moves:
         """The fewest more moves that leave no output poor, or else that gain what can be gained."""
-        evaluator, judge = (
-            self.evaluator,
-            self.evaluator.verdict if held_out else self.evaluator.score,
-        )
+        judge = self.evaluator.verdict if held_out else self.evaluator.score
         if not (score := judge(self.shipped(taken))).shortfall():
             return taken
-        usual, moves = evaluator.tuned(self.int8).cycles, self.moves
-        limit = math.inf
+        usual, moves, limit = self._tuned(self.int8_moves), self.moves, math.inf
         if usual >= QUICK * self.limits.clock_hz:
             moves = [move for move in moves if move.kind is not Kind.SPLIT]
             # Whatever coarser weights have saved, a poor model may give back.
-            fine, coarse = (
-                evaluator.estimated(self.build(x)).cycles for x in (self.levels, self.int8_moves)
-            )
-            share = (
-                max(WHILE_POOR, fine / coarse - 1 + NEARLY_FREE)
-                if score.is_plainly_poor
-                else NEARLY_FREE
-            )
+            saved = self._rough(self.levels) / self._rough(self.int8_moves) - 1
+            share = max(WHILE_POOR, saved + NEARLY_FREE) if score.is_plainly_poor else NEARLY_FREE
             limit = math.inf if self.has_outliers else (1 + share) * usual
 
         def as_good_as(best: Moves, margin: float) -> Callable[[Moves], bool]:
@@ -218,58 +206,50 @@ class Search:
             least = self._score(pool, False).db - MIN_GAIN_DB
             return self._fewest_edges(start, pool, lambda x: self._score(x, False).db >= least)
 
-        fits_int8 = self.evaluator.tuned(self.int8).cycles <= limit
+        fits_int8 = self._tuned(self.int8_moves) <= limit
         taken = self.int8_moves if fits_int8 or self.config.weight_loss is not None else []
         return self._shipping(choose, taken, self.moves, limit, gain=self.evaluator.score)
 
-    def _unless_int16_beats(self, taken: Moves) -> Moves:
-        """Between two int16 tensors nothing need be converted, so all may cost less than some."""
-        evaluator, wide = self.evaluator, [x for x in self.moves if x.kind is Kind.INT16]
+    def _unless_int16_beats(self, taken: Moves, budget: float = 0) -> Moves:
+        """Plain int16 instead, if that is more accurate, and no slower or within the `budget`.
+
+        Between two int16 tensors nothing need be converted, so all may cost less than some.
+        """
+        evaluator, config = self.evaluator, self.config
+        wide = [move for move in self.moves if move.kind is Kind.INT16]
         if set(taken).issuperset(wide):
             return taken
-        ours = self.shipped(taken)
-        roughly = (1 + NEARLY_FREE) * evaluator.estimated(self.build(taken)).cycles
-        if evaluator.estimated(self.build(wide, set(taken) & set(self.levels))).cycles > roughly:
+        limit = max(self._tuned(taken), budget)
+        roughly = (1 + NEARLY_FREE) * limit * self._rough(taken) / self._tuned(taken)
+        if self._rough(wide, [move for move in taken if move.kind is Kind.LEVELS]) > roughly:
             return taken
-        loss = (
-            min(WEIGHT_LOSS_DB, self.allowance)
-            if self.config.weight_loss is None
-            else self.allowance
-        )
-        plain = self._with_fine_weights(wide, loss)
-        if evaluator.estimated(self.build(plain)).cycles > roughly:
+        most = WEIGHT_LOSS_DB if config.weight_loss is None else math.inf
+        plain = self._with_fine_weights(wide, min(self.allowance, most))
+        if self._rough(plain) > roughly:
             return taken
-        theirs = self.shipped(plain)
-        costs, cycles = evaluator.tuned(theirs), evaluator.tuned(theirs).cycles
         # Where int8 is good enough, firmware should not have to change for a microsecond.
-        is_content = not self.is_stream and any(x.is_edge for x in wide) and self._is_content()
-        cycles += is_content * NO_TIME * self.limits.clock_hz
+        is_content = not (self.is_stream or budget or config.has_goal)
+        is_content &= any(x.is_edge for x in wide) and not evaluator.verdict(self.int8).shortfall()
+        cycles = self._tuned(plain) + is_content * NO_TIME * self.limits.clock_hz
+        ours, theirs = self.shipped(taken), self.shipped(plain)
         if (
-            cycles > evaluator.tuned(ours).cycles
-            or not self._fits_memory(costs)
+            cycles > limit
+            or not self._fits_memory(evaluator.tuned(theirs))
             or evaluator.score(theirs).db <= evaluator.score(ours).db
-            or not meets_goal(evaluator.verdict(theirs), self.config)
+            or not meets_goal(evaluator.verdict(theirs), config)
         ):
             return taken
-        if is_content and cycles > evaluator.tuned(self.int8).cycles:
-            return self._improved(self.int8_moves, costs.cycles - 1)
+        if is_content and cycles > self._tuned(self.int8_moves):
+            return self._improved(self.int8_moves, self._tuned(plain) - 1)
         return plain
-
-    def _is_content(self) -> bool:
-        """Whether nothing more was asked for than the default, and int8 already gives that."""
-        is_default = not self.config.has_goal and self.config.time_budget is None
-        return is_default and not self.evaluator.verdict(self.int8).shortfall()
 
     # How to get there
 
     def _score(self, taken: Moves, held_out: bool) -> Score:
         """A quick one to search by, or else one of the finished file on samples it has not met."""
-        evaluator = self.evaluator
-        return (
-            evaluator.verdict(self.shipped(taken))
-            if held_out
-            else evaluator.score(self.build(taken))
-        )
+        if held_out:
+            return self.evaluator.verdict(self.shipped(taken))
+        return self.evaluator.score(self.build(taken))
 
     def _shortest(
         self, taken: Moves, moves: Moves, holds: Callable[[Moves], bool], step: float = RESOLUTION
@@ -339,9 +319,7 @@ class Search:
         """
         evaluator, before, aim = self.evaluator, self.shipped(start), limit
         if limit < math.inf:
-            aim *= evaluator.estimated(self.build(start)).cycles / max(
-                evaluator.tuned(before).cycles, 1
-            )
+            aim *= self._rough(start) / self._tuned(start)
         for _ in range(TRIES):
             if not (added := _without(taken := choose(start, moves, aim), start)):
                 break
@@ -358,8 +336,7 @@ class Search:
             elif costs.cycles <= limit:
                 return taken
             if costs.cycles > limit:
-                used = min(aim, evaluator.estimated(self.build(taken)).cycles)
-                aim = used * (limit / costs.cycles - RESOLUTION / 2)
+                aim = min(aim, self._rough(taken)) * (limit / costs.cycles - RESOLUTION / 2)
         return start
 
     def _fits_memory(self, costs: Estimate) -> bool:

@@ -6,7 +6,7 @@ that tensor, and becomes one table when something else needs its result.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,6 +54,7 @@ class Lowering:
         self._values: dict[Call, Value] = {}
         self._functions: dict[Call, _Function] = {}
         self._powers: dict[Call, Power] = {}
+        self._tables: dict[Hashable, tuple[np.ndarray, Value]] = {}
         self._floats: dict[Call, _Function] = {}
 
     def lower(self, call: Call) -> None:
@@ -235,7 +236,24 @@ class Lowering:
         exactly = not call.is_float or (owner is not None and owner.has(Trait.JOINS))
         if function.steps is not None:
             results = without_gap(results, function.steps, quant)
-        return tabulate(function.source, results, quant, exactly=exactly)
+        if call.group is None:
+            return tabulate(function.source, results, quant, exactly=exactly)
+        # Every step of a recurrent layer has the same function, and it is slow to tabulate.
+        source = function.source
+        key = call.group, source.quant, source.shape, quant, exactly
+        if key not in self._tables or not np.array_equal(self._tables[key][0], results):
+            blank = Value(ir.Input(source.shape, source.dtype)(), source.quant)
+            self._tables[key] = results, tabulate(blank, results, quant, exactly=exactly)
+        return _applied(self._tables[key][1], source.node)
+
+
+def _applied(function: Value, source: ir.Node) -> Value:
+    """A copy of the nodes that lead to `function`, with `source` in place of their input."""
+    copies: dict[ir.Node, ir.Node] = {}
+    for node in ir.postorder([function.node], lambda each: each.inputs):
+        inputs = (copies[x] for x in node.inputs)
+        copies[node] = source if node.match(ir.Input) else node.op(*inputs)
+    return Value(copies[function.node], function.quant)
 
 
 def _is_on_integers(call: Call) -> bool:

@@ -20,7 +20,7 @@ from ethosc.quantize.methods.bias_correction import correct_for_inputs, correct_
 from ethosc.quantize.methods.equalization import equalize
 from ethosc.quantize.methods.rotation import rotate
 from ethosc.quantize.methods.rounding import nearest_weights
-from ethosc.quantize.search import Limits, Search, meets_goal
+from ethosc.quantize.search import MIN_SAVING, Limits, Search, meets_goal
 from ethosc.quantize.sensitivity import Noise, estimate_noise
 
 
@@ -128,13 +128,15 @@ def _moves(
     if not widens and not (trades and moves.has_large_layers(base)):
         return [], 0
     costs, found = evaluator.costs(base), list[moves.Move]()
-    if trades and (savings := moves.level_savings(base, costs)):
+    cycles = sum(cost.cycles for cost in costs.values())
+    savings = moves.level_savings(base, costs) if trades else {}
+    if sum(saved.max() for saved in savings.values()) > MIN_SAVING * cycles:
         found += moves.level_moves(savings, noise())
     if widens:
         wide = moves.int16_moves(base, signature, config, noise(), costs)
         found += (move for move in wide if limits.wide_edges or not move.is_edge)
         found += moves.split_moves(base, noise(), costs)
-    return moves.ranked(found), sum(cost.cycles for cost in costs.values())
+    return moves.ranked(found), cycles
 
 
 def _require_goal(

@@ -29,8 +29,10 @@ QUICK = 1e-3
 NO_TIME = 1e-6
 # A smaller gain than this is not worth a cycle, nor a change to firmware.
 MIN_GAIN_DB = 0.3
+# A smaller share of the cycles than this is not worth any accuracy.
+MIN_SAVING = 0.01
 # Prefixes whose cycles differ by less than this share are not told apart.
-RESOLUTION = 0.005
+RESOLUTION = MIN_SAVING / 2
 # So many times, a limit on cycles is aimed at anew, with what the last try has shown.
 TRIES = 4
 
@@ -124,7 +126,7 @@ class Search:
             return fine
         chosen = self._shortest(taken, self.levels, lambda each: self.loss(each) <= allowance)
         is_coarser = len(chosen) < len(fine)
-        pays = is_coarser and self._rough(chosen) < (1 - 2 * RESOLUTION) * self._rough(fine)
+        pays = is_coarser and self._rough(chosen) < (1 - MIN_SAVING) * self._rough(fine)
         return chosen if pays else fine
 
     def _automatic(self) -> Moves:
@@ -136,6 +138,8 @@ class Search:
         if self.config.has_goal:
             # A goal of the user's replaces the default's own idea of what is good enough.
             return self._improved(taken, limit)
+        # A stream's cells are int16 already, so it often runs no slower with everything so.
+        taken = self._unless_int16_beats(taken, limit) if self.is_stream else taken
         taken = self._improved(self._mended(taken, held_out=False), limit)
         probed, judged = (x(self.shipped(taken)) for x in (evaluator.score, evaluator.verdict))
         is_surprise = not probed.shortfall() or judged.db < probed.db - MARGIN_DB
@@ -155,6 +159,8 @@ class Search:
             total, moves = sum(x.noise for x in moves), [x for x in moves if not x.is_edge]
             remaining = np.cumsum([move.noise for move in reversed(moves)])
             moves = moves[: np.count_nonzero(remaining > NEARLY_FREE * total)]
+        if not moves:
+            return taken
         return self._shipping(self._longest, taken, moves, limit, gain=self.evaluator.score)
 
     def _mended(self, taken: Moves, *, held_out: bool) -> Moves:

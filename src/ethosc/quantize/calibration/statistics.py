@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten
@@ -68,13 +69,19 @@ class Statistics:
         for inputs in samples:
             self.count += 1
             inverses: dict[Call, Tensor] = {}
+            # The steps of a recurrent layer share their ranges, and are observed all at once.
+            steps: dict[Histogram, list[Tensor]] = {}
             for call, value in self.structure.model.trace(inputs):
                 if call in self._products:
                     inverses[call] = value
+                elif call in self.histograms and call.group:
+                    steps.setdefault(self.histograms[call], []).append(value.flatten())
                 elif call in self.histograms:
                     self.histograms[call].observe(value)
                 for x in [x for x in inverses if self._products[x] is call]:
                     self.histograms[x].observe(_without_poles(inverses.pop(x), value))
+            for histogram, values in steps.items():
+                histogram.observe(torch.cat(values))
         self._required: dict[Histogram, list[float]] = {}
         for call, ends in required_ranges(self.structure, self.seen).items():
             if (owner := self.owners.get(call)) in self.histograms:

@@ -16,7 +16,7 @@ from ethosc.data.spool import Spool
 from ethosc.graph.saturation import Ranges
 from ethosc.graph.signature import Signature, State
 from ethosc.metrics import GAP, decibels
-from ethosc.quantize.calibration.samples import MAX_FIT, CalibrationSet, Inputs
+from ethosc.quantize.calibration.samples import MAX_FIT, MIN_SAMPLES, CalibrationSet, Inputs
 
 Run = Callable[[Inputs], Sequence[Any]]
 """The float model, from all of its inputs to all of its outputs."""
@@ -63,7 +63,7 @@ def play(
 ) -> Stream:
     """`given` holds the samples in order. Those of the result hold their state too, and are kept
     in `spool`. A model that came quantized has its ranges already, and need not `settle`."""
-    player = _Player(run, signature, spool, HORIZON * max(probes, MAX_FIT // 2))
+    player = _Player(run, signature, spool, HORIZON * max(probes, 2))
     player.record(played(run, signature, map(given.samples, given.used)))
     count, unsettled = player.count, []
     if settle and player.is_one_stream():
@@ -75,7 +75,7 @@ def play(
         player.count = count if unsettled else player.count
 
     steps = range(player.count)
-    probed, judged = _ends(steps, max(probes, MAX_FIT)), _ends(steps, player.horizon)
+    probed, judged = _ends(steps, max(probes, 2 * MIN_SAMPLES)), _ends(steps, player.horizon)
     # The first call has no past, and may reach far beyond the others, so it is always fitted to.
     fit = [0, *np.random.default_rng(0).permutation(steps[1:])[: MAX_FIT - 1].tolist()]
     held_out = judged if len(judged) > len(probed) else ()
@@ -117,11 +117,11 @@ class _Player:
         return not _differing(inputs, self.signature.fed_back(inputs, last), self.signature.state)
 
     def settle(self, given: int) -> list[State]:
-        """Plays the `given` calls again and again, and returns the states that do not settle.
+        """Plays the `given` calls again and again, and returns the states that keep growing.
 
         A state has settled when it is the same as at that place in the data half as long ago.
         """
-        inputs = self.spool[self.count - 1]
+        inputs, peaks = self.spool[self.count - 1], dict(self._peaks)
         moving = free = [tie for tie in self.signature.state if tie not in self.bounds]
         for step in range(given, given + self.horizon):
             try:
@@ -136,7 +136,9 @@ class _Player:
             if not (moving := _differing(inputs, earlier, free)):
                 break
             self.record([inputs])
-        return moving
+        return [
+            tie for tie in moving if self._peaks[tie].max() > (1 + TOLERANCE) * peaks[tie].max()
+        ]
 
     def saturate(self, ties: Sequence[State]) -> None:
         """Bounds each state in which a few elements go much further than is of any use, as a cell

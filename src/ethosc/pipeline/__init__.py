@@ -1,1 +1,1 @@
-"""The one way from a captured model to files, behind all three doors."""
+"""Compiles an imported model for the Python API, the command line and the drop-in partitioner."""

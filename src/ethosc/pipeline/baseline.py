@@ -1,4 +1,4 @@
-"""Vela's own result for a quantized .tflite. It ships if ethosc's would be worse in any way."""
+"""Compiles a quantized .tflite with Vela alone. That file ships if ethosc's would be worse."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ from ethosc.runtime import LoadedModel
 from ethosc.target.runtimes import Runtime
 
 ARENA_ALLOWANCE = 512
-"""Bytes by which an arena may pass Vela's and count as no larger. Its records are an estimate."""
+"""Arena sizes are partly estimated, so one within this many bytes of Vela's counts as equal."""
 CONVERSIONS = frozenset(
     ("QUANTIZE", "DEQUANTIZE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 )
 """The CPU operators that a model needs even when all of its work is on the NPU."""
-# Vela's file must give the reference's bytes on so many calls in a row.
+# Vela's file must match the reference on this many consecutive inferences.
 _CALLS = 4
 
 
@@ -42,13 +42,13 @@ class Baseline:
 
     @classmethod
     def of(cls, source: Source, options: Options, vela: Vela) -> Baseline | None:
-        """None unless the model is a quantized .tflite, of which Vela puts some on the NPU."""
+        """None unless the model is a quantized .tflite that Vela puts at least partly on the NPU."""
         original, goal, target = source.original, options.goal, options.target
         if not original or original.exact is None or not goal.tunes:
             return None
         if options.runtimes and Runtime.TFLITE_MICRO not in options.runtimes:
             return None
-        # Vela's file would ignore these options, though its edges might look the same.
+        # Vela's file would ignore these options, even if its inputs and outputs looked the same.
         is_plain = replace(options.input_format, normalisation=None) == InputFormat()
         is_plain &= options.output_layout == "model" and not options.quant.ranges
         if not is_plain or source.signature.end_at or source.signature.splits:
@@ -72,13 +72,17 @@ class Baseline:
         )
 
     def stands_for(self, ours: Graphs) -> bool:
-        """Whether the two have the same inputs and outputs. Some options change those."""
+        """Whether both files have the same inputs and outputs. Some options change ethosc's."""
         return _edges(self.graphs.main) == _edges(ours.main)
 
     def advantages(
         self, ours: Graphs, memory: Memory, cycles: tuple[int, int], options: Options
     ) -> Iterator[str]:
-        """The ways in which it is better than ethosc's file, which takes these two estimates."""
+        """The ways in which Vela's file is better than ethosc's.
+
+        `ours`, `memory` and `cycles` describe ethosc's file. `cycles` holds the estimate and the
+        corrected estimate.
+        """
         kernels, goal = tflite_micro.cpu_kernels(self.graphs), options.goal
         if not goal.fits(self.memory.sram):
             return
@@ -90,7 +94,7 @@ class Baseline:
             yield f"it needs no CPU kernel for {', '.join(sorted(extra))}"
         if goal.sram_budget is None and memory.arena > self.memory.arena + ARENA_ALLOWANCE:
             yield f"its arena is {size(memory.arena - self.memory.arena)} smaller"
-        # Cycles compare only if the CPU has no more to do in Vela's file.
+        # NPU cycles are comparable only if Vela's file leaves no more work to the CPU than ours.
         is_as_whole = _cpu_work(self.graphs) <= _cpu_work(ours)
         is_tied = not goal.smallest or memory.arena + ARENA_ALLOWANCE > self.memory.arena
         saved = max(cycles[0] - self.file.cycles, cycles[1] - self.file.corrected_cycles)
@@ -98,7 +102,10 @@ class Baseline:
             yield f"it takes an estimated {saved:,} fewer cycles"
 
     def is_exact(self, source: Source, example: Sequence[torch.Tensor]) -> bool:
-        """In the simulator, on the example and then on noise."""
+        """Whether Vela's file matches the reference in the simulator.
+
+        It is run on the example, and then on shuffled copies of the example.
+        """
         random, reference = np.random.default_rng(0), source.reference()
         try:
             loaded = LoadedModel(self.file.content)
@@ -118,7 +125,7 @@ class Baseline:
 
 
 def _varied(x: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
-    """The same values in another order, so that each is valid."""
+    """Shuffles the values, so that the new input holds only values that are known to be valid."""
     return x.flatten()[random.permutation(x.numel())].reshape(x.shape)
 
 

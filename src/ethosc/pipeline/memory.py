@@ -23,13 +23,13 @@ class Memory:
     """None if it is not known which runtime will run the model."""
     arena: int
     sram: int
-    """The same, unless the SRAM is only a cache for an arena in DRAM."""
+    """Equal to `arena`, unless the SRAM is only a cache for an arena in DRAM."""
 
 
 def measure(files: Files, options: Options) -> Memory:
-    """The most that any runtime in question needs.
+    """The memory needed by the most demanding of the runtimes that will run the model.
 
-    If none is named, that is the largest arena that a header of the model could state.
+    If the runtime is not known, this is the largest arena that any C header of the model needs.
     """
     target, payloads = options.target, [x.payload for x in files.program.regions]
     if not options.counts_arena:
@@ -47,14 +47,14 @@ def measure(files: Files, options: Options) -> Memory:
 def _sizes(files: Files, runtimes: Sequence[Runtime]) -> dict[Runtime, int]:
     sizes = {}
     for runtime in runtimes:
-        # A file that cannot be written says so when it is asked for.
+        # If this runtime's file cannot be written, the error is raised when the user asks for it.
         with contextlib.suppress(CompileError):
             sizes[runtime] = files.arena_size(runtime)
     return sizes
 
 
 def _named_runtimes(options: Options, *, from_tflite: bool) -> Sequence[Runtime]:
-    """Those that the user asked for, or else that the model or the board's firmware implies."""
+    """The runtimes that the user asked for, or else the one that the model or the board implies."""
     firmware = options.target.firmware
     if options.runtimes or not (firmware or from_tflite):
         return options.runtimes
@@ -63,7 +63,7 @@ def _named_runtimes(options: Options, *, from_tflite: bool) -> Sequence[Runtime]
 
 
 def beyond_scratch(signature: Signature, options: Options, *, from_tflite: bool) -> int:
-    """About how much SRAM the NPU cannot have, as far as that is known before compiling."""
+    """Estimates, before compiling, the SRAM that is needed on top of the NPU's scratch memory."""
     if options.target.dedicated_sram or not options.counts_arena:
         return 0
     specs = [spec for spec in (*signature.inputs, *signature.outputs) if spec.dtype]
@@ -71,7 +71,7 @@ def beyond_scratch(signature: Signature, options: Options, *, from_tflite: bool)
     records = tflite_micro.records_size(len(specs))
     if Runtime.EXECUTORCH not in _named_runtimes(options, from_tflite=from_tflite):
         return max(state, records)
-    # Its planned memory holds a float edge beside its levels.
+    # ExecuTorch holds a float input or output next to its int8 copy: 4 + 1 bytes per element.
     edges = (math.prod(spec.shape) * (1 if spec.integer else 5) for spec in specs)
     return records + state + max(edges, default=0)
 

@@ -36,9 +36,9 @@ class Options:
     split_outputs: bool = False
     state: Mapping[str | int, str | int] = field(default_factory=dict)
     runtimes: tuple[Runtime, ...] = ()
-    """Those that will run the model, if the user has said."""
+    """The runtimes that will run the model, if the user named any."""
     counts_arena: bool = True
-    """If not, the report and the budget count only the NPU's own memory."""
+    """If false, the report and the budget count only the NPU's own memory."""
     require_npu: bool = False
     verify: bool = True
     progress: Progress = lambda stage, done, total: None

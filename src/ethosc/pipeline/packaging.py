@@ -28,7 +28,7 @@ def package(
     test_inputs: Sequence[Sequence[np.ndarray]],
     first: Sequence[torch.Tensor] | None,
 ) -> Partition[Delegate]:
-    """Of the calls, only those on the CPU keep their ops and arguments.
+    """Packages the plan. Only the calls that run on the CPU keep their ops and arguments.
 
     `first` is the first calibration sample, which holds the state that firmware should start from.
     """
@@ -65,7 +65,7 @@ def package(
 
 
 def _payload(region: CompiledRegion) -> Payload:
-    """Vela knows an int64 as two words."""
+    """The region's payload with int64 outputs restored. Vela sees each int64 as two int32 words."""
     payload = region.compiled.payload
     outputs = (
         replace(slot, shape=x.call.shape, element_size=8) if x.is_int64 else slot
@@ -101,7 +101,7 @@ def _metadata(
 
 
 def _starts(plan: Plan, region: CompiledRegion, first: Sequence[torch.Tensor]) -> dict[int, bytes]:
-    """By the input's position, the first levels of each state of the caller's that is not zero."""
+    """The quantized initial value of each nonzero state that the caller holds, by input index."""
     boundaries, found = {x.call: x for x in region.inputs}, {}
     for tie in plan.signature.state:
         boundary, value = boundaries.get(plan.model.inputs[tie.input]), first[tie.input]

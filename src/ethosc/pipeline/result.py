@@ -12,7 +12,7 @@ from ethosc.formats.files import write_atomically
 
 
 class Result:
-    """It holds plain data, so it can be pickled. A file is made when it is first asked for."""
+    """A compiled model, which can be pickled. Each file is made when it is first asked for."""
 
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
@@ -25,13 +25,19 @@ class Result:
 
     @property
     def tflite(self) -> bytes:
-        """For TFLite Micro. Unless the model was a .tflite, all of it must be on the NPU."""
+        """The file for TFLite Micro.
+
+        Unless the input was a .tflite, the whole model must run on the NPU.
+        """
         return self._artifact.tflite
 
     def header(
         self, name: str, *, wrap: str = "pte", section: str | None = None, test_vector: bool = False
     ) -> str:
-        """C source that holds the "pte" or the "tflite", or that runs on the "driver" alone."""
+        """C source that embeds the model.
+
+        `wrap` is "pte" or "tflite" to embed that file, or "driver" to run on the NPU driver alone.
+        """
         return as_header(self._artifact, HeaderOptions(name, wrap, section, test_vector))
 
     def save(

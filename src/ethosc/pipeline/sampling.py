@@ -1,4 +1,4 @@
-"""From the user's samples to what the quantizer fits to, and to the original's results for them."""
+"""Draws calibration data from the user's samples, and runs the original for reference outputs."""
 
 from __future__ import annotations
 
@@ -36,9 +36,10 @@ def draw_samples(
     spools: tuple[Spool, Spool],
     config: QuantConfig,
 ) -> Stream:
-    """The samples are as the original takes them. `model` is what `stages.adapt` made of it.
+    """Splits the samples into those that calibrate and those that measure accuracy.
 
-    Without samples, the model's example stands in, and the count is 0.
+    `samples` are in the original model's input format, and `model` comes from `stages.adapt`.
+    Without samples, the model's example input or noise is used, and the reported count is 0.
     """
     specs = plan(Structure(source.model))
     masks = {i for i, x in enumerate(source.model.inputs) if x in specs and specs[x].margin}
@@ -62,15 +63,16 @@ def draw_samples(
 def examples(
     source: Source, model: Model, signature: Signature, data: CalibrationSet, stated: Ranges
 ) -> tuple[Examples, Examples | None]:
-    """The probes and the held-out samples.
+    """The probes and the held-out samples, each with the original model's outputs.
 
-    The original saturates at the ranges that the user has `stated`. Where ethosc has saturated a
-    state, the original goes on as it is, and only that state is compared within its range.
+    The original's inputs are clamped to the ranges that the user has `stated`. If ethosc itself
+    chose to saturate a state, the original runs unclamped. Only the value of that state is clamped,
+    for the comparison.
     """
     ranges, positions = ranges_of(model, signature), sorted({*data.probes, *data.held_out})
     inputs = {at: as_camera_gives(data.samples(at), signature) for at in positions}
     reference = _reference(source, model, signature, stated)
-    # The original keeps its own state, so it must be taken through every call.
+    # An original that keeps its own state must run on every sample in order, even unused ones.
     calls = range(positions[-1] + 1) if signature.own_state else positions
     results = ((at, reference(data.samples(at))) for at in calls)
     wanted = {at: clamped(x, signature.results, ranges) for at, x in results if at in inputs}
@@ -105,7 +107,7 @@ def _reference(
         for x in (signature.inputs[tie.input], signature.outputs[tie.output])
     ]
     if any(spec.name in stated for spec in ends):
-        # Nothing can saturate the original's own state, so ethosc's reading of it stands in.
+        # The original's internal state cannot be clamped, so the imported model is the reference.
         return lambda x: model.run(as_camera_gives(x, signature))
     original = source.reference()
     return lambda x: signature.as_given_out(original(clamped(x, signature.arguments, stated)))

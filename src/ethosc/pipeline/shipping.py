@@ -1,4 +1,4 @@
-"""From a plan to what ships: fitted to its memory, checked, packaged, and no worse than Vela's."""
+"""Fits a plan to its memory limit, verifies it, packages it and compares it with Vela's file."""
 
 from __future__ import annotations
 
@@ -36,11 +36,12 @@ class Shipment:
     files: Files
     memory: Memory
     copy_cycles: tuple[int, int] = (0, 0)
-    """Both estimates, for the copies that a .tflite adds to the streams in order to keep state."""
+    """Cycles for the copies that a .tflite adds to keep state: the estimate and the corrected one.
+    """
     stand_in: Baseline | None = None
     """Vela's file, if it takes the place of ethosc's .tflite."""
     advantages: tuple[str, ...] = ()
-    """Why it does."""
+    """The ways in which `stand_in` is better than ethosc's file."""
 
     @property
     def cycles(self) -> tuple[int, int]:
@@ -67,7 +68,11 @@ def ship(
     is_measured: bool,
     notes: list[str],
 ) -> Shipment:
-    """`first` is the first sample. If it `is_measured` data, a caller's state starts as there."""
+    """Makes the files to ship. `first` holds the inputs of the first sample.
+
+    `is_measured` says that this sample is real data. If so, it also gives the initial value of any
+    state that the caller holds.
+    """
     test_inputs = region_inputs(plan, plan.signature.fed_back(first, None))
 
     def packaged(plan: Plan) -> Shipment:
@@ -106,7 +111,11 @@ def _is_comparable(baseline: Baseline, files: Files) -> bool:
 
 
 def _excess(needed: Memory, baseline: Baseline | None, options: Options) -> float:
-    """A budget is the only limit. Without one, the board and Vela's file each set one."""
+    """The bytes by which `needed` exceeds its limit.
+
+    If the user gave an SRAM budget, that is the only limit. Otherwise the limits are the board's
+    SRAM and the arena of Vela's file.
+    """
     if budget := options.goal.sram_budget:
         return needed.sram - budget
     over_board = needed.sram - (options.target.sram_size or math.inf)
@@ -116,7 +125,7 @@ def _excess(needed: Memory, baseline: Baseline | None, options: Options) -> floa
 
 
 def _retuned(plan: Plan, tuner: Tuner, excess: float) -> Plan:
-    """Tunes the regions that need the most SRAM again, to need `excess` bytes less."""
+    """Tunes the largest regions again, aiming to lower the peak SRAM by `excess` bytes."""
     limit = max((region.compiled.sram for region in plan.regions), default=0) - int(excess)
     tuner = copy.copy(tuner)
     tuner.goal = replace(tuner.goal, sram_limit=max(limit, 1))

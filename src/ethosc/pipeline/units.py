@@ -1,4 +1,4 @@
-"""Quantities that may be given as text. The command line reads them before it loads torch."""
+"""Parses times and sizes. The command line uses this before it loads torch."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _UNITS = {"": 1, "b": 1, "k": 1024, "kib": 1024, "kb": 1000, "m": 2**20, "mib": 
 
 
 def seconds(name: str, value: float | str | None) -> float | None:
-    """From a number of seconds, or text with a unit, such as 8ms or 500 us."""
+    """Parses a number of seconds, or text with a unit, such as 8ms or 500 us."""
     if value is None:
         return None
     units = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6}
@@ -24,7 +24,7 @@ def seconds(name: str, value: float | str | None) -> float | None:
 
 
 def byte_count(name: str, value: int | str | None) -> int | None:
-    """From a number of bytes, or text such as 256KiB or 1.5 MB."""
+    """Parses a number of bytes, or text such as 256KiB or 1.5 MB."""
     if value is None:
         return None
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*([a-z]*)\s*", str(value).lower())

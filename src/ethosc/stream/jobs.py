@@ -24,6 +24,9 @@ Box = tuple[range, range, range]
 """Rows, columns and channels."""
 
 _BRICK = 16
+# A large window is applied in parts, one after another. Vela's older compiler, whose streams run on
+# boards, takes only so many of its rows and columns to be read early.
+_EARLY_REACH = (32, 64)
 # The U85 can transpose or reverse its output, which changes the order of its blocks in memory.
 _U85_REORDERING = 0x3E00
 
@@ -149,7 +152,7 @@ def _under(outputs: range, window: SlidingWindow, axis: int) -> range:
     """The stored inputs under the windows of these outputs."""
     start = outputs[0] * window.stride[axis] - window.before[axis]
     last = outputs[-1] * window.stride[axis] - window.before[axis]
-    last += (window.kernel[axis] - 1) * window.dilation[axis]
+    last += min((window.kernel[axis] - 1) * window.dilation[axis], _EARLY_REACH[axis] - 1)
     scale = 2 if window.upscale else 1
     return range(start // scale, last // scale + 1)
 

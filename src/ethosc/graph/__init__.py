@@ -1,1 +1,1 @@
-"""The float graph: calls, stated quantization, op traits, the signature, and passes over them."""
+"""The float graph: its calls, quantization parameters, op traits, signature and passes."""

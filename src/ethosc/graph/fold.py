@@ -13,7 +13,8 @@ from ethosc.graph.expand.layers import CONVS, TRANSPOSED_CONVS
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import Call, Model, aten
 
-# A scale that is folded into the next layer's weights takes up part of their range.
+# Folding a per-channel scale into the next layer's weights uses up part of their range, so the
+# largest scale may be at most this many times the median.
 MAX_INPUT_SPREAD = 4.0
 
 
@@ -52,7 +53,7 @@ def as_affine(call: Call) -> tuple[Call, Tensor, Tensor] | None:
 
 
 def _compact(constant: Any, dtype: torch.dtype | None) -> Tensor:
-    """With size 1 along every axis where it does not vary."""
+    """Shrinks the constant to size 1 along every axis on which it does not vary."""
     tensor = torch.as_tensor(constant, dtype=dtype)
     for dim in range(tensor.ndim):
         if bool((tensor == tensor.narrow(dim, 0, 1)).all()):
@@ -61,7 +62,7 @@ def _compact(constant: Any, dtype: torch.dtype | None) -> Tensor:
 
 
 def _along(constant: Tensor, x: Call, axis: int) -> Tensor | None:
-    """The constant as one value for each position of an axis of x, if it varies only there."""
+    """The constant as a vector along this axis of x, or None if it varies along another axis."""
     sizes = (1,) * (x.ndim - constant.ndim) + tuple(constant.shape)
     return constant.flatten().expand(x.shape[axis]) if sizes[axis] == constant.numel() else None
 

@@ -1,8 +1,8 @@
-"""Gives a scale to each tensor that a partly quantized model leaves in float.
+"""Gives a scale to each tensor that a partly quantized model leaves in float, called a gap here.
 
-Tools for quantization-aware training mark only what the layers read, and no tool marks the steps
-inside an operator such as a norm. The scales that the model states are kept. Each gap becomes
-int16, which is the nearest that the NPU has to the float that the model asks for there.
+Tools for quantization-aware training quantize only the tensors that layers read, and no tool
+quantizes the steps inside an operator such as a norm. The model's own scales are kept. Each gap
+becomes int16, which is the closest that the NPU has to float.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait, overloads
 from ethosc.ir import INT16, DType
 
-# A range from data is made this many times wider, for inputs that the data did not have.
+# A range that comes from data is widened by this factor, to allow for unseen inputs.
 HEADROOM = 4.0
 _GRID = 4097
 _MULTILINEAR = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.addcmul.default)
@@ -60,7 +60,7 @@ def gaps_in(model: Model) -> list[Call]:
 
 
 def _moves_next(model: Model, call: Call) -> bool:
-    """A move has no range of its own to share with the call before it."""
+    """Whether the call's only user just selects or moves values, and so has no range to share."""
     user = model.only_user(call)
     return user is not None and user.has(Trait.SELECTS)
 
@@ -68,7 +68,7 @@ def _moves_next(model: Model, call: Call) -> bool:
 def with_gaps_filled(
     model: Model, samples: Iterable[Sequence[Tensor]], io: DType | None, notes: list[str]
 ) -> Model:
-    """A gap's range comes from the samples, or else from the most that its operands allow.
+    """Quantizes each gap, with a range from the samples or else from interval arithmetic.
 
     `io` is the type that the user wants for the inputs and outputs, if there is one.
     """
@@ -91,7 +91,7 @@ def with_gaps_filled(
             quants[call] = QParams.covering(low, high, dtype)
     if quants:
         has_data = any(map(any, seen.values()))
-        source = "the data" if has_data else "bounds, which calibration data would narrow"
+        source = "the data" if has_data else "worst-case bounds, which calibration would narrow"
         notes.append(
             f"The file gives {len(quants)} tensors no scale. Their ranges come from {source}."
         )
@@ -109,7 +109,7 @@ def _before_moves(call: Call) -> Call:
 
 
 def _bounds(model: Model) -> dict[Call, Bounds]:
-    """Interval arithmetic: ends that no input can take a call beyond."""
+    """Uses interval arithmetic to find bounds on each call's result that hold for any input."""
     structure, found = Structure(model), dict[Call, Bounds]()
     for call in model.calls:
         low, high = -math.inf, math.inf
@@ -164,7 +164,7 @@ def _bounds_of(call: Call, known: dict[Call, Bounds], structure: Structure) -> B
 
 
 def _at_corners(call: Call, known: dict[Call, Bounds]) -> Bounds:
-    """For a function that is linear in each operand on each side of zero."""
+    """Bounds a function that is linear in each operand on each side of zero."""
     operands, ends = list(dict.fromkeys(call.inputs)), []
     for corner in itertools.product(*([*known[x], 0.0] for x in operands)):
         values = dict(zip(operands, corner, strict=True))
@@ -174,7 +174,7 @@ def _at_corners(call: Call, known: dict[Call, Bounds]) -> Bounds:
 
 
 def _of_function(call: Call, source: Call, bounds: Bounds) -> Bounds:
-    """A function of one tensor is run on a grid of that tensor's values."""
+    """Bounds a function of one tensor by evaluating it on a grid over that tensor's range."""
     if not all(map(math.isfinite, bounds)):
         return -math.inf, math.inf
     values = {source: torch.cat([torch.linspace(*bounds, _GRID), torch.zeros(1).clamp(*bounds)])}

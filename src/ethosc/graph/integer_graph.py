@@ -1,4 +1,4 @@
-"""A call that stands for a piece of the IR, for an operator whose integer arithmetic is given."""
+"""A call that wraps a ready-made IR graph, for an operator that must be bit-exact."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class IntegerGraph:
 
 
 def run_integer_graph(piece: IntegerGraph, *operands: Tensor) -> Tensor:
-    """The op of such a call. Like any other, it takes and returns real values."""
+    """The op of a call that wraps an `IntegerGraph`. It takes and returns dequantized values."""
     pairs = zip(piece.inputs, operands, strict=True)
     (levels,) = piece.graph.evaluate([quant.quantize(x.numpy(force=True)) for quant, x in pairs])
     return torch.as_tensor(piece.out.dequantize(levels)).to(piece.dtype)

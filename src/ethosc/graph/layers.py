@@ -1,4 +1,4 @@
-"""One view of every call that has weights: linear layers and convolutions of any kind."""
+"""A common interface to the calls that have weights: linear layers and all convolutions."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Layer:
 
     @property
     def weight(self) -> Tensor:
-        """As (outputs, inputs of a group, *kernel)."""
+        """The weights, shaped as (output channels, input channels per group, *kernel)."""
         return self.by_output(self.call.args[1])
 
     @property
@@ -46,7 +46,7 @@ class Layer:
         return torch.zeros(len(self.weight), dtype=self.call.dtype) if bias is None else bias
 
     def by_output(self, weight: Tensor) -> Tensor:
-        """Between the op's own order of axes and `weight`'s, in either direction."""
+        """Converts weights from the op's own axis order to that of `self.weight`, or back."""
         if not self.is_transposed:
             return weight
         return weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
@@ -56,7 +56,7 @@ class Layer:
         return Layer(replace(self.call, args=args))
 
     def by_input(self, values: Tensor) -> Tensor:
-        """A value for each input channel, laid out to broadcast over `weight`."""
+        """Reshapes one value per input channel so that it broadcasts over `weight`."""
         outputs, inputs, *kernel = self.weight.shape
         rows = values.reshape(self.groups, inputs).repeat_interleave(outputs // self.groups, 0)
         return rows.reshape(outputs, inputs, *[1] * len(kernel))
@@ -67,7 +67,7 @@ class Layer:
         return self.with_constants(weight * column, self.bias * gain + offset)
 
     def scale_inputs(self, x: Call, gain: Tensor, offset: Tensor | None = None) -> Layer:
-        """The layer that gives from x what this one gives from x * gain + offset."""
+        """A layer on x that is equivalent to this layer applied to x * gain + offset."""
         weight, bias = self.weight, self.bias
         if offset is not None:
             bias = bias + (weight * self.by_input(offset)).flatten(1).sum(1)

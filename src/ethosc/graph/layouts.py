@@ -1,6 +1,6 @@
-"""Which axis of an input or an output holds its channels, as the nearest convolution shows.
+"""Finds the channel axis of an input or an output from the nearest convolution or pooling layer.
 
-A file's format does not say: a .tflite may take planar images, and an ONNX file interleaved ones.
+The file format does not settle this: a .tflite may take NCHW images, and an ONNX file NHWC ones.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _AXES: tuple[int, ...] = (0, 1, 2, 3)
 
 
 def input_channel_axis(model: Model, x: Call, usual: int) -> int:
-    """1 or 3. Where neither a layer nor the shape tells, it is `usual`."""
+    """Returns 1 or 3. If neither a layer nor the shape shows the axis, returns `usual`."""
     pending, seen = deque([(x, _AXES)]), {x}
     while pending:
         call, axes = pending.popleft()
@@ -32,7 +32,7 @@ def input_channel_axis(model: Model, x: Call, usual: int) -> int:
 
 
 def output_channel_axis(output: Any, usual: int) -> int:
-    """1 or 3. Where no layer tells, it is `usual`."""
+    """Returns 1 or 3. If no layer shows the axis, returns `usual`."""
     pending, seen = deque([(output, _AXES)] if isinstance(output, Call) else []), set()
     while pending:
         call, axes = pending.popleft()
@@ -47,7 +47,7 @@ def output_channel_axis(output: Any, usual: int) -> int:
 
 
 def _has_channels(call: Call) -> bool:
-    """Such a call has them on its second axis."""
+    """Whether the call is a 4-D convolution or pooling layer, whose channels are on axis 1."""
     is_layer = call.has(Trait.WEIGHTED | Trait.POOLS) and call.op is not aten.linear.default
     return is_layer and call.ndim == 4
 

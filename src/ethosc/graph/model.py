@@ -54,16 +54,16 @@ class Scope:
 
     origin: Origin
     modules: tuple[tuple[str, str], ...] = ()
-    """The path and the type's full name of each module around it, outermost first."""
+    """The path and the full type name of each enclosing module, outermost first."""
     stays_float: bool = False
     node: str = ""
     """The name of its node in the graph that the user exported."""
     target: str = ""
     """That node's op, such as aten.mean.dim."""
     cpu_reason: str = ""
-    """Why the importer has left it to the CPU, if it has."""
+    """Why the importer left the call on the CPU. Empty if it did not."""
     is_opaque: bool = False
-    """It cannot be run on the host, so zeros stand for its results."""
+    """The call cannot be run on the host, so zeros are used in place of its results."""
     double_round: bool = False
     """The original's kernels round a convolution's result twice."""
 
@@ -77,7 +77,7 @@ class Pair(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Call:
-    """One call of an op, standing for its result. Constant arguments are plain tensors."""
+    """One call of an op, which also represents its result. Constant arguments are plain tensors."""
 
     op: Any
     args: tuple[Any, ...] = ()
@@ -88,17 +88,17 @@ class Call:
     name: str = ""
     scope: Scope | None = None
     quant: QParams | None = None
-    """As the program states it, if it was quantized before it was captured."""
+    """The result's quantization, if the model was already quantized when it was imported."""
     wide: bool = False
-    """Needs int16 even in an int8 model."""
+    """The result needs int16, even in an int8 model."""
     group: Hashable = None
     """Calls of one group share a range."""
     pair: Pair | None = None
-    """The same result in real calls, if it is complex. Only importing reads it."""
+    """For a complex result, the calls that compute its two parts. Only importers read this."""
     unsigned: bool = False
-    """Outside the NPU, its int8 levels are stored as uint8, each 128 higher."""
+    """Outside the NPU the result is stored as uint8, which is the int8 value plus 128."""
     stays_int64: bool = False
-    """The CPU cannot widen it, so the NPU writes each int64 whole, as two words."""
+    """The CPU cannot widen the result to int64, so the NPU writes each element as two words."""
 
     @property
     def cpu_reason(self) -> str:
@@ -110,7 +110,7 @@ class Call:
 
     @cached_property
     def is_static(self) -> bool:
-        """Depends on parameters alone. There are such calls only while parameters can change."""
+        """Whether it depends only on parameters. Such calls exist only in a trainable model."""
         return self.op == PARAMETER or (bool(self.inputs) and all(x.is_static for x in self.inputs))
 
     @property
@@ -126,7 +126,7 @@ class Call:
         return len(self.shape)
 
     def has(self, traits: Trait) -> bool:
-        """Whether its op has any of these."""
+        """Whether the call's op has any of these traits."""
         return has_trait(self.op, traits)
 
     def numel(self) -> int:
@@ -140,7 +140,7 @@ class Call:
         return self.op(*args, **kwargs)
 
     def attribute(self, scope: Scope | None) -> Call:
-        """Gives `scope` to this call and the ones before it that have none yet."""
+        """Sets `scope` on this call and those that feed it, stopping at any that has a scope."""
         pending = [self] if scope else []
         while pending:
             if (call := pending.pop()).scope is None:
@@ -151,7 +151,7 @@ class Call:
 
     @classmethod
     def __torch_function__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # For `tensor * call`, Python then turns to `__rmul__`.
+        # For `tensor * call`, returning NotImplemented makes Python call `__rmul__`.
         is_op = torch_private.is_overload(op)
         return apply(op, *args, **kwargs or {}) if is_op else NotImplemented
 
@@ -199,7 +199,7 @@ class Call:
     __radd__, __rmul__ = __add__, __mul__
 
     def __getstate__(self) -> dict[str, Any]:
-        """An ATen op cannot be pickled, so its name is."""
+        """An ATen op cannot be pickled, so its name is stored instead."""
         name = str(self.op) if torch_private.is_overload(self.op) else None
         return vars(self) | {"op": (name, None if name else self.op), "pair": None}
 
@@ -217,7 +217,7 @@ def is_dynamic(x: object) -> bool:
 
 
 def complete(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Every argument that can be positional is, with its default if it was left out."""
+    """Makes every argument positional unless it is keyword-only, and fills in their defaults."""
     if not torch_private.is_overload(op):
         return tuple(args), kwargs
     rest = dict(kwargs)
@@ -226,7 +226,7 @@ def complete(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any,
 
 
 def apply(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Records a call as it is, or computes it if every argument is constant."""
+    """Records a call without expanding it, or computes it if every argument is constant."""
     if not any(isinstance(leaf, Call) for leaf in leaves((args, kwargs))):
         return op(*args, **kwargs)
     return record(op, args, kwargs, describe(op, args, kwargs))
@@ -250,8 +250,11 @@ def describe(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _without_meta_kernel(op: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """`describe` for the commonest ops. Their meta kernels import torch's tracing compiler, which
-    takes longer than compiling a small model. None leaves the call to those, errors included."""
+    """A fast path of `describe` for `cat` and pointwise ops.
+
+    Their meta kernels import torch's tracing compiler, which takes longer than compiling a small
+    model. For any other op, or on an error, this returns None and the meta kernel is used.
+    """
     shapes = [tuple(x.shape) for x in leaves((args, kwargs)) if isinstance(x, Call | Tensor)]
     with contextlib.suppress(RuntimeError, ValueError, IndexError):
         if op is aten.cat.default:
@@ -275,7 +278,7 @@ def _without_meta_kernel(op: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def record(op: Any, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
-    """A call whose result is like `example`. Several results become one `getitem` each."""
+    """Makes a call with the shape and type of `example`. Several results get a `getitem` each."""
     args, kwargs = complete(op, args, kwargs)
     if isinstance(example, Tensor):
         call = Call(op, args, kwargs, tuple(example.shape), example.dtype)
@@ -291,7 +294,7 @@ def record(op: Any, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
 class Model:
     inputs: tuple[Call, ...]
     outputs: tuple[Any, ...]
-    """Calls, or constants."""
+    """Each output is a call or a constant."""
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -314,7 +317,7 @@ class Model:
         return any(call.quant for call in self.calls)
 
     def orders(self, signature: Signature) -> dict[Call, Shape]:
-        """The order of axes in memory, for the edges where it is not the usual."""
+        """The axis order in memory of each input or output that is stored channels-last."""
         edges = self.edges(signature)
         return {call: spec.order for call, spec in edges if spec.order == CHANNELS_LAST}
 
@@ -329,7 +332,11 @@ class Model:
         return users[0] if len(users) == 1 and call not in self.results else None
 
     def rewrite(self, rule: Callable[[Call, Call], Call | None]) -> Model:
-        """A copy in which `rule(old call, that call on the new inputs)` may replace each call."""
+        """Returns a copy of the model in which `rule` may replace each call.
+
+        `rule(old, call)` gets the original call and the same call on the rewritten inputs. It
+        returns a replacement, or None to keep `call`.
+        """
         new: dict[Call, Call] = {}
 
         def renew(leaf: Any) -> Any:
@@ -347,7 +354,10 @@ class Model:
     def trace(
         self, inputs: Sequence[Tensor], alter: Callable[[Call, Any], Any] | None = None
     ) -> Iterator[tuple[Call, Any]]:
-        """Every call with its value in PyTorch. `alter` may change a value before it is used."""
+        """Runs the model in PyTorch, and yields each call with its value.
+
+        `alter` may change a value before later calls use it.
+        """
         values = dict(zip(self.inputs, inputs, strict=True))
         waiting = Counter(x for call in self.calls for x in call.inputs)
         for call in self.calls:

@@ -13,19 +13,19 @@ from ethosc.graph.signature import Signature, TensorSpec
 from ethosc.ir import INT16, DType
 
 Ranges = Mapping[str, tuple[float, float]]
-"""The least and the greatest value, by the name of an input or an output."""
+"""Maps the name of an input or an output to its minimum and maximum."""
 
 
 @dataclass(frozen=True, eq=False)
 class Saturation:
-    """As the `group` of calls, it fixes the range that they share."""
+    """A fixed range, which is shared by all calls that have this object as their `group`."""
 
     low: float
     high: float
 
     def quant(self, dtype: DType) -> QParams:
-        # With its last levels just inside the range, the type itself saturates, and the NPU needs
-        # no clamp. int16 has one more level below zero than above it, hence this factor.
+        # If the extreme quantized values lie just inside the range, the type itself saturates and
+        # the NPU needs no clamp. The factor allows for int16 reaching -32768 but only +32767.
         shrink = INT16.max / -INT16.min
         return QParams.covering(self.low * shrink, self.high * shrink, dtype)
 
@@ -36,7 +36,10 @@ class Saturation:
 
 
 def saturate(model: Model, signature: Signature, ranges: Ranges) -> Model:
-    """The model, clamped at the named edges. Either end of a state stands for both."""
+    """Clamps the named inputs and outputs.
+
+    A range that is given for a state's input also applies to its output, and the other way round.
+    """
     specs = (*signature.inputs, *signature.outputs)
     edges, count = (*model.inputs, *model.outputs), len(model.inputs)
     stated: dict[int, Saturation] = {}
@@ -47,7 +50,7 @@ def saturate(model: Model, signature: Signature, ranges: Ranges) -> Model:
             raise InputError(f"ranges names {name!r}, but the model has only {known}")
         if not all(specs[index].is_float and isinstance(edges[index], Call) for index in named):
             raise InputError(
-                f"{name} cannot be given a range, since it is no computed float tensor"
+                f"{name} cannot be given a range, since it is constant or is not a float tensor"
             )
         stated |= dict.fromkeys(named, Saturation(low, high))
     for tie in signature.state:
@@ -55,7 +58,7 @@ def saturate(model: Model, signature: Signature, ranges: Ranges) -> Model:
         given = [stated[index] for index in ends if index in stated]
         if len({(x.low, x.high) for x in given}) > 1:
             raise InputError(
-                f"the two ends of the state {specs[tie.input].name} must have one range"
+                f"the input and output of the state {specs[tie.input].name} must have one range"
             )
         stated |= dict.fromkeys(ends, given[0]) if given else {}
 
@@ -72,13 +75,13 @@ def saturate(model: Model, signature: Signature, ranges: Ranges) -> Model:
 
 
 def ranges_of(model: Model, signature: Signature) -> dict[str, tuple[float, float]]:
-    """Where the edges of a model that came from `saturate` do so."""
+    """The ranges that `saturate` applied to this model, by input or output name."""
     edges = ((call.group, spec.name) for call, spec in model.edges(signature))
     return {name: (x.low, x.high) for x, name in edges if isinstance(x, Saturation)}
 
 
 def clamped(values: Sequence[Any], specs: Sequence[TensorSpec], ranges: Ranges) -> list[Any]:
-    """The tensors that go into the original or come out of it, saturated as the file's are."""
+    """Clamps the original model's inputs or outputs to the ranges that the compiled model has."""
     return [
         x.clamp(*ranges[spec.name]) if spec.name in ranges else x
         for x, spec in zip(values, specs, strict=False)

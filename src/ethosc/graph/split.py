@@ -1,7 +1,8 @@
-"""Returns the parts of a joined output apart, so that each has a scale of its own.
+"""Splits a concatenated output into separate outputs, so that each has its own scale.
 
-A detector joins boxes and scores in one tensor. In int8 the boxes' range leaves the scores a level
-or two. The graph says where an output could be cut, and the data says where it must be.
+A detector joins boxes and scores in one tensor. In int8, the range of the boxes leaves the scores
+only one or two quantization levels. The graph shows where an output can be split, and the data
+shows where it needs to be.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ def with_splits(
 
 
 def split_values(outputs: Sequence[Any], splits: Sequence[Split]) -> list[Any]:
-    """The original's results, as the model that `with_splits` makes returns them."""
+    """Splits the original model's outputs in the same way as `with_splits` does."""
     values = list(outputs)
     for index, axis, sizes in sorted(splits, reverse=True):
         values[index : index + 1] = values[index].split(list(sizes), axis)
@@ -72,7 +73,7 @@ def split_values(outputs: Sequence[Any], splits: Sequence[Split]) -> list[Any]:
 
 
 def _part(x: Any, axis: int, start: int, length: int) -> Any:
-    """A slice that is computed from its own sources, so that the joined tensor is never stored."""
+    """Computes a slice of x from x's own inputs, so that the joined tensor is never stored."""
     if not isinstance(x, Call):
         return x.narrow(axis, start, length)
     if not _is_elementwise(x):
@@ -91,7 +92,7 @@ def _part(x: Any, axis: int, start: int, length: int) -> Any:
 
 
 def _is_elementwise(call: Call) -> bool:
-    """Whether it is such a step of one whole tensor, as a scaling by a constant is."""
+    """Whether the call is pointwise, with only one computed input of the result's full shape."""
     whole = {x for x in call.inputs if x.shape == call.shape}
     return call.has(Trait.POINTWISE) and len(whole) == 1
 
@@ -105,7 +106,7 @@ def _only_places(call: Call) -> bool:
 
 
 def _sources(output: Call) -> tuple[list[Any], Tensor]:
-    """What the output is joined from, and for each of its elements the position in that list."""
+    """The tensors that the output is joined from, and each element's index into that list."""
     sources: list[Any] = []
 
     def new(x: Any) -> Tensor:

@@ -1,7 +1,7 @@
-"""Finds the sums of squares that a root or a logarithm is taken of.
+"""Finds the sums of squares that feed a root or a logarithm.
 
-Squaring doubles the bits that a tensor needs and the root halves them again, so what lies between
-is never rounded to a calibrated range. It is computed in int32: see `lower.squares`.
+Squaring doubles the bits that a tensor needs, and the root halves them again. So the tensors in
+between are never quantized to a calibrated range. They stay in int32: see `lower.squares`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _SCALES = Trait.SELECTS | Trait.JOINS | Trait.LINEAR | Trait.CLAMPS | Trait.WEIG
 
 
 def squared(call: object) -> Call | None:
-    """x, if the call is x times itself."""
+    """Returns x if the call computes x * x, and None otherwise."""
     if not isinstance(call, Call) or not call.is_float or not call.args:
         return None
     is_square = (
@@ -36,7 +36,7 @@ def is_steep(call: Call) -> bool:
 
 
 def sums_of_squares(model: Model, wanted: Iterable[Call]) -> set[Call]:
-    """Those of `wanted` that add up squares, with each step to them from the squares on."""
+    """The calls in `wanted` that are sums of squares, and all calls from the squares up to them."""
     adds_up: dict[Call, bool] = {}
     for call in model.calls:
         if not call.is_float or call.quant or (call.scope and call.scope.stays_float):
@@ -52,9 +52,10 @@ def sums_of_squares(model: Model, wanted: Iterable[Call]) -> set[Call]:
 
 
 def front_end(logarithm: Call) -> set[Call]:
-    """If this is the logarithm of a spectrum, the calls before it, back to the transform's layer.
+    """For the logarithm of a spectrum, the calls before it, back to the Fourier transform's layer.
 
-    Each scales with the signal, and the logarithm shows a quiet one as plainly as a loud one.
+    These values all scale with the signal's level. They need extra precision, because after the
+    logarithm a quiet signal matters as much as a loud one.
     """
 
     def inputs(call: Call) -> list[Call]:
@@ -73,7 +74,10 @@ def _is_filter(layer: Call) -> bool:
 
 
 def _stays_positive(call: Call) -> bool:
-    """But for a constant that is added, which is kept apart from the sum."""
+    """Whether the call keeps non-negative inputs non-negative.
+
+    An added constant may have either sign, because it is tracked separately from the sum.
+    """
     if call.op in _TOTALS or call.has(Trait.MOVES):
         return True
     if call.op is aten.add.Tensor:

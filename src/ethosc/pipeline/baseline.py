@@ -42,7 +42,7 @@ class Baseline:
 
     @classmethod
     def of(cls, source: Source, options: Options, vela: Vela) -> Baseline | None:
-        """None unless the model is a quantized .tflite that Vela puts at least partly on the NPU."""
+        """None unless the model is a quantized .tflite and Vela puts some of it on the NPU."""
         original, goal, target = source.original, options.goal, options.target
         if not original or original.exact is None or not goal.tunes:
             return None

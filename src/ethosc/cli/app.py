@@ -31,7 +31,7 @@ Debug = Annotated[
 
 
 def _usual_spelling(name: str) -> str:
-    """Vela's and ExecuTorch's spellings of a flag work, without crowding the help."""
+    """Accepts Vela's and ExecuTorch's spellings of a flag without listing them in the help."""
     name = name.replace("_", "-")
     return _ALIASES.get(name, name)
 
@@ -98,7 +98,7 @@ def _skip_last_collection() -> None:
 
 def main() -> None:
     # Importing torch makes a million objects that never become garbage. By default Python
-    # examines them all many times over as they are made, and again when it exits.
+    # scans them for cycles many times during the import, and again when it exits.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(_skip_last_collection)
     with private_stdout():

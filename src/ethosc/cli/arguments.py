@@ -21,11 +21,15 @@ ModelArgument = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Mean = Annotated[
     str | None,
-    typer.Option(metavar="M[,M...]", help="Pixels of 0 to 1, or sound, become (x - mean) / std."),
+    typer.Option(
+        metavar="M[,M...]", help="Normalize pixels (0 to 1) or audio as (x - mean) / std."
+    ),
 ]
 Std = Annotated[
     str | None,
-    typer.Option(metavar="S[,S...]", help="Like --mean: one number, or one for each channel."),
+    typer.Option(
+        metavar="S[,S...]", help="The std for --mean. Each takes one value, or one per channel."
+    ),
 ]
 InputShape = Annotated[
     list[str] | None,
@@ -38,7 +42,7 @@ InputValue = Annotated[
 
 
 class OptionalValues(TyperCommand):
-    """A command in which --pixels may stand alone. Typer has no option whose value is optional."""
+    """Lets --pixels be given without a value, which Typer does not support."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spelled = []
@@ -49,7 +53,7 @@ class OptionalValues(TyperCommand):
 
 
 def example_inputs(model: str, shapes: list[str] | None, values: list[str] | None) -> Any:
-    """What --input-shape and --input-value say, as `ethosc.compile` takes it."""
+    """Converts --input-shape and --input-value to the `example_inputs` of `ethosc.compile`."""
     if not shapes and not values:
         return None
     if not model.lower().endswith(".onnx" if values else (".onnx", ".tflite")):
@@ -84,7 +88,7 @@ def numbers(flag: str, text: str | None) -> list[float] | None:
 
 
 def finite(value: float | None) -> float | None:
-    """An option's callback. No comparison with NaN fails, so it would pass any threshold."""
+    """Rejects NaN and infinity in an option. A threshold of NaN would never fail."""
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter(f"{value} is not a finite number.")
     return value

@@ -89,7 +89,7 @@ def compile(
     ] = None,
     target: Annotated[
         str | None,
-        _option(_TARGET, "The NPU; ethos-u55-128 unless given.", "--target", "-t", metavar="NPU"),
+        _option(_TARGET, "The NPU. The default is ethos-u55-128.", "--target", "-t", metavar="NPU"),
     ] = None,
     board: Annotated[
         str | None,
@@ -109,34 +109,44 @@ def compile(
         str | None, _option(_SPEED, "The most SRAM to use, such as 256KiB.", metavar="SIZE")
     ] = None,
     time_budget: Annotated[
-        str | None, _option(_SPEED, "The most accurate file within, say, 8ms.", metavar="TIME")
+        str | None,
+        _option(
+            _SPEED, "Be as accurate as possible within this time, such as 8ms.", metavar="TIME"
+        ),
     ] = None,
     require_npu: Annotated[
         bool, _option(_SPEED, "Fail if any operator would run on the CPU.", "--require-npu")
     ] = False,
     no_reschedule: Annotated[
-        bool, _option(_SPEED, "Ship Vela's own command stream.", "--no-reschedule")
+        bool, _option(_SPEED, "Do not reschedule Vela's command stream.", "--no-reschedule")
     ] = False,
     runtime_weights: Annotated[
         bool,
         _option(_SPEED, "Experimental: faster attention on the U55 and U65.", "--runtime-weights"),
     ] = False,
     precision: Annotated[
-        Precision, _option(_ACCURACY, "Of activations; auto mixes the two.")
+        Precision, _option(_ACCURACY, "The type of the activations. auto mixes int8 and int16.")
     ] = Precision.AUTO,
     int16: Annotated[
         list[str] | None,
-        _option(_ACCURACY, "A module path or class for int16. May be repeated.", metavar="MODULE"),
+        _option(
+            _ACCURACY, "Run this module path or class in int16. May be repeated.", metavar="MODULE"
+        ),
     ] = None,
     in_float: Annotated[
         list[str] | None,
         _option(
-            _ACCURACY, "One to leave on the CPU. May be repeated.", "--float", metavar="MODULE"
+            _ACCURACY,
+            "Run this module path or class on the CPU, in float. May be repeated.",
+            "--float",
+            metavar="MODULE",
         ),
     ] = None,
     min_sqnr: Annotated[
         float | None,
-        _option(_ACCURACY, "Move layers to int16 to reach this.", metavar="DB", callback=finite),
+        _option(
+            _ACCURACY, "Move layers to int16 to reach this SQNR.", metavar="DB", callback=finite
+        ),
     ] = None,
     weight_loss: Annotated[
         float | None,
@@ -144,13 +154,17 @@ def compile(
     ] = None,
     no_exact: Annotated[
         bool,
-        _option(_ACCURACY, "Let a quantized .tflite round otherwise, for speed.", "--no-exact"),
+        _option(
+            _ACCURACY,
+            "For speed, let a quantized .tflite round differently from the reference kernels.",
+            "--no-exact",
+        ),
     ] = False,
     ranges: Annotated[
         list[str] | None,
         _option(
             _ACCURACY,
-            "Saturate an input, output or state. May be repeated.",
+            "Set the range at which an input, output or state saturates. May be repeated.",
             metavar="NAME=LOW,HIGH",
         ),
     ] = None,
@@ -158,31 +172,37 @@ def compile(
         bool, _option(_ACCURACY, "Fail, and write nothing, if there is any warning.", "--strict")
     ] = False,
     no_verify: Annotated[
-        bool, _option(_ACCURACY, "Skip the bit-exact check of what Vela made.", "--no-verify")
+        bool, _option(_ACCURACY, "Skip the bit-exact check of the compiled model.", "--no-verify")
     ] = False,
-    io: Annotated[Io, _option(_IO, "What a .pte takes and returns.")] = Io.FLOAT,
+    io: Annotated[Io, _option(_IO, "The type of a .pte's inputs and outputs.")] = Io.FLOAT,
     input_layout: Annotated[
-        LayoutFlag, _option(_IO, "nhwc takes interleaved images.")
+        LayoutFlag, _option(_IO, "The layout of image inputs. nhwc interleaves the channels.")
     ] = LayoutFlag.MODEL,
     output_layout: Annotated[
-        LayoutFlag, _option(_IO, "nhwc returns interleaved maps.")
+        LayoutFlag, _option(_IO, "The layout of 4-D outputs. nhwc interleaves the channels.")
     ] = LayoutFlag.MODEL,
     split_outputs: Annotated[
-        bool, _option(_IO, "Return the parts of a joined output apart.", "--split-outputs")
+        bool,
+        _option(_IO, "Return each part of a concatenated output separately.", "--split-outputs"),
     ] = False,
     end_at: Annotated[
         list[str] | None,
-        _option(_IO, "Make this tensor of a file an output. May be repeated.", metavar="TENSOR"),
+        _option(
+            _IO, "End an ONNX or .tflite model at this tensor. May be repeated.", metavar="TENSOR"
+        ),
     ] = None,
     pixels: Annotated[
         PixelType | None,
-        _option(_IO, "Take 8-bit pixels, uint8 if no type is given; fold in --mean and --std."),
+        _option(
+            _IO, "Take 8-bit pixels (uint8 by default), and apply --mean and --std on the NPU."
+        ),
     ] = None,
     bgr: Annotated[
-        bool, _option(_IO, "The model wants BGR. The file and the data stay RGB.", "--bgr")
+        bool,
+        _option(_IO, "The model expects BGR. The compiled model and the data stay RGB.", "--bgr"),
     ] = False,
     resize: Annotated[
-        Resize | None, _option(_IO, "How pictures are fitted to the input; crop unless given.")
+        Resize | None, _option(_IO, "How images are fitted to the input. The default is crop.")
     ] = None,
     sample_rate: Annotated[
         int | None, _option(_IO, "Resample sound files to this rate.", metavar="HZ", min=1)
@@ -193,10 +213,15 @@ def compile(
     input_value: InputValue = None,
     state: Annotated[
         list[str] | None,
-        _option(_IO, "Give the two one scale. May be repeated.", metavar="INPUT=OUTPUT"),
+        _option(
+            _IO,
+            "Give an input and the output that feeds it the same scale. May be repeated.",
+            metavar="INPUT=OUTPUT",
+        ),
     ] = None,
     wrap: Annotated[
-        Wrap | None, _option(_HEADER, "What it holds; driver needs no other runtime.")
+        Wrap | None,
+        _option(_HEADER, "The format inside the header. driver needs only Arm's driver."),
     ] = None,
     section: Annotated[
         str | None, _option(_HEADER, "The linker section of the model's array.", metavar="NAME")
@@ -205,7 +230,8 @@ def compile(
         bool, _option(_HEADER, "Add an input and its simulated output.", "--test-vector")
     ] = False,
     report: Annotated[
-        Path | None, _option(None, "Write a page on time, memory and error.", metavar="FILE.html")
+        Path | None,
+        _option(None, "Write an HTML report on time, memory and error.", metavar="FILE.html"),
     ] = None,
     keep: Annotated[
         Path | None, _option(None, "Keep the IR, the TOSA and Vela's results.", metavar="DIR")
@@ -215,7 +241,7 @@ def compile(
     """Compile a PyTorch, .tflite or ONNX model for an Ethos-U NPU."""
     outputs = Outputs(output, report, keep, section, test_vector, wrap and wrap.value)
     outputs.check([path for path in (model_file(model), calibration, config) if path])
-    # These fail at once, where the compiler would first spend seconds on importing torch.
+    # Check these now, because the compiler spends seconds importing torch before it checks them.
     resolve(target, system_config, memory_mode, config, board)
     means, stds, pairs = numbers("--mean", mean), numbers("--std", std), _pairs(state or [])
     byte_count("the SRAM budget", sram_budget)

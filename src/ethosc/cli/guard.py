@@ -30,7 +30,7 @@ def guarded(*, debug: bool) -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         if debug:
             show_error(traceback.format_exc().rstrip(), label=None)
-        # Libraries turn an interrupt into errors of their own, so its type cannot be trusted.
+        # Some libraries turn an interrupt into another exception, so check for a signal too.
         if received or isinstance(error, KeyboardInterrupt):
             raise typer.Exit(128 + (received[0] if received else signal.SIGINT)) from None
         message, status = _explain(error, debug)
@@ -56,7 +56,7 @@ def _explain(error: Exception, debug: bool) -> tuple[str, int]:
 
 @contextlib.contextmanager
 def _unwinding_on_signals(received: list[int]) -> Iterator[None]:
-    """Every request to stop acts as Ctrl-C, so that children and temporary files are removed."""
+    """Treats SIGTERM and SIGHUP like Ctrl-C, which cleans up subprocesses and temporary files."""
 
     def interrupt(number: int, _: object) -> None:
         received.append(number)

@@ -51,7 +51,7 @@ def _describe(path: Path, program: Program, commands: bool) -> Iterator[str]:
 def _state(tie: StateTie, program: Program) -> list[str]:
     if tie.initial is not None and program.container == ".pte":
         return [tie.input, f"{exact_size(len(tie.initial))}, which the program keeps"]
-    return [tie.input, f"is to be given {tie.output} of the call before"]
+    return [tie.input, f"takes {tie.output} from the previous call"]
 
 
 def _endpoint(endpoint: Endpoint, program: Program) -> list[str]:

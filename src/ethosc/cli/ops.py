@@ -61,7 +61,7 @@ def _listing(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _grouped(entries: Sequence[Entry]) -> dict[str, dict[str, list[str]]]:
-    """Names by topic, then by their limits. Those without limits come first."""
+    """Groups operator names by topic, then by limits. The group without limits comes first."""
     everywhere = {chip.family for chip in CHIPS.values()}
     topics: dict[str, dict[str, list[str]]] = {}
     for entry in entries:

@@ -1,4 +1,4 @@
-"""The files that `ethosc compile` writes: checked before compiling, and made before writing."""
+"""Checks the output paths of `ethosc compile` before compiling, and writes the files after."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Outputs:
     wrap: str | None = None
 
     def check(self, inputs: Sequence[Path]) -> None:
-        """Finds what would otherwise fail only after the compile."""
+        """Rejects bad output paths and options now, rather than after a long compile."""
         for path in self.models:
             suffix_of(path, [suffix for suffix in WRITERS if suffix != ".html"])
         if (self.wrap or self.section is not None or self.test_vector) and not self._has(".h"):
@@ -63,7 +63,7 @@ class Outputs:
 
     @property
     def runtimes(self) -> list[str]:
-        """Those that will run the files."""
+        """The runtimes that will run the output files."""
         kinds = (path.suffix.lower()[1:] for path in self.models)
         return list({WRAPS[self._wrap if kind == "h" else kind]: None for kind in kinds})
 

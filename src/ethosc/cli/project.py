@@ -37,10 +37,10 @@ def project(
         ),
     ] = None,
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="What the model's C names start with.")
+        str, typer.Option("--name", metavar="NAME", help="The prefix of the model's C names.")
     ] = "model",
     labels: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The names of the classes, one a line.")
+        Path | None, typer.Option(metavar="FILE", help="The class names, one per line.")
     ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace files even if they were edited.")

@@ -29,7 +29,9 @@ def run(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A .npz for the outputs, or a .npy if there is one."),
+        typer.Option(
+            "--output", "-o", help="A .npz for the outputs, or a .npy for a single output."
+        ),
     ] = None,
 ) -> None:
     """Run a compiled model in the simulator."""

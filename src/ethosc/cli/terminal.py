@@ -14,7 +14,7 @@ from ethosc.report.plain import plain
 
 @contextlib.contextmanager
 def private_stdout() -> Iterator[None]:
-    """Leaves `sys.stdout` as the only way to standard output, for the rest of the process.
+    """Reserves standard output for writes through `sys.stdout`, for the rest of the process.
 
     What native code, child processes and exit handlers print goes to standard error instead.
     """
@@ -37,7 +37,7 @@ def private_stdout() -> Iterator[None]:
 
 @contextlib.contextmanager
 def working() -> Iterator[Callable[[str, int, int | None], None]]:
-    """For running the user's model: diverts what it prints, and gives a `progress=` callback."""
+    """Shows a progress bar and yields its callback. The user's model prints to standard error."""
     from rich import progress
     from rich.console import Console
 
@@ -67,7 +67,7 @@ def working() -> Iterator[Callable[[str, int, int | None], None]]:
 
 
 def show(text: str) -> None:
-    """Prints text that is already plain."""
+    """Prints text in which `plain` has already escaped any control characters."""
     typer.echo(re.sub(r"(?m)^warning:", lambda match: _coloured(match[0], "yellow"), text))
 
 
@@ -82,7 +82,7 @@ def show_error(message: str, label: str | None = "error:") -> None:
 
 
 def _coloured(text: str, colour: str) -> str:
-    """`typer.echo` takes the colour out again unless it writes to a terminal."""
+    """Adds colour, which `typer.echo` strips when it is not writing to a terminal."""
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
     return typer.style(text, fg=colour, bold=True)

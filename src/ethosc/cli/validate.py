@@ -1,4 +1,4 @@
-"""`ethosc validate`: a compiled file against the float model, with thresholds for CI."""
+"""`ethosc validate`: compares a compiled file with the float model, with thresholds for CI."""
 
 import contextlib
 import dataclasses
@@ -40,7 +40,7 @@ def validate(
     labels: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="A .npy, .csv or .txt with each sample's class, or each file's."
+            metavar="FILE", help="A .npy, .csv or .txt with the class of each sample or file."
         ),
     ] = None,
     mean: Mean = None,
@@ -50,7 +50,9 @@ def validate(
     min_sqnr: Annotated[
         float | None,
         typer.Option(
-            metavar="DB", callback=finite, help="Fail if any output, or part of one, is below this."
+            metavar="DB",
+            callback=finite,
+            help="Fail if the SQNR of any output, or of a part of one, is below this.",
         ),
     ] = None,
     min_agreement: Annotated[
@@ -85,7 +87,7 @@ def validate(
             min=0.1,
             max=86_400,
             callback=finite,
-            help="How long the board may stay silent, or its NPU make no progress.",
+            help="Fail if the board is silent, or its NPU is stalled, for this long.",
         ),
     ] = 5.0,
     as_json: Json = False,

@@ -1,1 +1,1 @@
-"""The files that ship. Each is made only when it is asked for."""
+"""Writers for the output files. Each file is built only when it is requested."""

@@ -1,4 +1,4 @@
-"""A compiled model as plain data: all that any writer needs, and nothing of the compiler."""
+"""A compiled model as plain data, so that the writers do not depend on the compiler's state."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ class Artifact:
     files: Files
     report: Report
     sample: Sequence[np.ndarray] = field(repr=False)
-    """Real values for the signature's arguments, from which a header's test vector is made."""
+    """One real-valued input for each of the signature's arguments, for a header's test vector."""
     arena_budget: int | None = None
     velas_tflite: bytes | None = field(default=None, repr=False)
-    """Vela's own file, where that is better than ethosc's."""
+    """The .tflite from Vela alone. It is set only when it is better than ethosc's."""
 
     @property
     def program(self) -> Partition[Delegate]:
@@ -43,7 +43,7 @@ class Artifact:
         return self.files.tflite
 
     def require_fits(self, runtime: Runtime) -> None:
-        """The compile may have fitted the budget to another runtime than this."""
+        """Checks the SRAM budget again, since the compile may have met it for another runtime."""
         if self.arena_budget and (needed := self.files.arena_size(runtime)) > self.arena_budget:
             raise CompileError(
                 f"on {runtime.described} the model needs {size(needed)} of SRAM ({needed} bytes), "

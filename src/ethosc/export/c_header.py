@@ -1,4 +1,4 @@
-"""What every C header has: the model's bytes, and the constants that firmware needs."""
+"""The parts common to all C headers: the model's bytes, and the constants that firmware needs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Buffer:
     test: np.ndarray | None = None
     """Its part of the test vector, in memory order."""
     offset: int | None = None
-    """In the arena, if the header places it."""
+    """Its offset in the arena, or None if the runtime allocates it."""
 
     @property
     def nbytes(self) -> int:
@@ -56,11 +56,11 @@ class StateBuffer:
     name: str
     initial: bytes
     constants: Mapping[str, object]
-    """Where firmware finds it."""
+    """The macros that locate it: an arena offset, or the indices of an input and an output."""
 
     @property
     def fill(self) -> int | None:
-        """The byte that the initial value repeats, if it is that simple."""
+        """The fill byte, if every byte of the initial value is the same."""
         first = self.initial[0]
         return first if self.initial.count(first) == len(self.initial) else None
 
@@ -77,7 +77,7 @@ class Header:
     includes: Sequence[str] = ("<stdint.h>",)
     functions: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    """Those of the compile. Whoever includes the header may never have seen its summary."""
+    """The compiler's warnings, repeated because the header's user may not have seen them."""
 
 
 def write(header: Header, name: str, section: str | None = None) -> str:
@@ -167,13 +167,13 @@ def meaning_of(buffer: Buffer, metadata: Metadata) -> Meaning:
             "integer" if port.scale is None else "quantized", port.scale, port.zero_point
         )
     if buffer.dtype.name in ("float32", "float64"):
-        # The program does the quantizing, and the formula still holds.
+        # The program quantizes internally. A scale of 1 keeps the header's formula true.
         return Meaning("real", 1.0)
     return Meaning(buffer.dtype.name)
 
 
 def first_state(buffer: Buffer, tie: StateTie) -> bytes:
-    """A state's first value: the model's own, that of the calibration data, or else real zeros."""
+    """A state's initial bytes: from the model, else from the calibration data, else 0.0."""
     port = buffer.port
     levels = tie.initial or tie.start
     if buffer.dtype.kind in "iu":

@@ -1,4 +1,4 @@
-"""Values as source text that means the same in C99 and in C++17."""
+"""Formats values as source text that is valid in both C99 and C++17."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ import numpy as np
 from ethosc.errors import InputError
 
 ALIGNMENT = 32
-"""A line of the data cache. The driver itself asks for 16."""
+"""The size of a data cache line, in bytes. The driver itself needs only 16."""
 
 _TYPES = {
     "bool": "uint8_t",
     "float32": "float",
     "float64": "double",
-    # C has no portable type for these, so they are given as their bits.
+    # C has no portable type for these, so they are written as bit patterns.
     "float16": "uint16_t",
     "bfloat16": "uint16_t",
-    # The real and the imaginary part of each element, in turn.
+    # The real and imaginary parts are interleaved.
     "complex64": "float",
     "complex128": "double",
 }
 _STORAGE = {"float": "float32", "double": "float64"}
 _LISTED_BYTES = 16 << 10
 _ITEMS_PER_LINE, _BYTES_PER_LINE, _COMMENT_WIDTH = 16, 256, 94
-# An octal digit is escaped too, so that none can lengthen a short escape before it.
+# Octal digits are escaped too, or C would read them as part of a preceding escape.
 _ESCAPES = [
     chr(byte) if 32 <= byte < 127 and chr(byte) not in '"?\\01234567' else f"\\{byte:o}"
     for byte in range(256)
@@ -96,7 +96,7 @@ def array(symbol: str, values: np.ndarray) -> list[str]:
     if flat.dtype.kind == "f":
         items = [real(value, flat.dtype.type) for value in flat.tolist()]
     else:
-        # C reads the least int64 as the negation of a number that is too large.
+        # C parses the smallest int64 as the negation of a literal that overflows.
         items = ["INT64_MIN" if value == -(2**63) else str(value) for value in flat.tolist()]
     return _listed(c_type, symbol, items or ["0"], None)
 
@@ -106,7 +106,7 @@ def byte_array(symbol: str, data: bytes, section: str | None = None) -> list[str
     faster. `section` is C source: a string literal, or a macro for one."""
     if len(data) <= _LISTED_BYTES:
         return _listed("uint8_t", symbol, [f"0x{byte:02x}" for byte in data], section)
-    # C++ ends every string with a zero. Both file formats end with one too, so no byte is added.
+    # A string literal gains a final zero. Both file formats end in a zero, so drop theirs.
     text = data.removesuffix(b"\0").decode("latin-1")
     rows = (text[at : at + _BYTES_PER_LINE] for at in range(0, len(text), _BYTES_PER_LINE))
     # __extension__ lifts -pedantic's limit on the length of a string.

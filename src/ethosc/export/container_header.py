@@ -1,4 +1,4 @@
-"""A header that wraps a .pte or a .tflite. It describes the file as that reads back."""
+"""A header that wraps a .pte or a .tflite. Its constants come from parsing the written file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ethosc.formats.program import Endpoint, Program
 from ethosc.formats.tflite_graphs import Graphs
 from ethosc.runtime import LoadedModel, read_program
 
-# ExecuTorch aligns the scratch, and borrows the same allocator to look its kernels up.
+# ExecuTorch needs extra bytes in this allocator to align the scratch and to look up kernels.
 _ALLOCATOR_BYTES = 16 + 1024
 
 
@@ -26,7 +26,7 @@ def describe(
     output_names: Sequence[str],
     sample: Sequence[np.ndarray] | None,
 ) -> Header:
-    """The names and the sample are the model's. With a sample, the header has a test vector."""
+    """Takes the source model's input and output names. A `sample` input adds a test vector."""
     program = read_program(file)
     calls = program.npu_calls
     metadata = next(call.metadata for call in calls if call.metadata)
@@ -54,7 +54,7 @@ def describe(
 
 
 def temporary_size(scratch: int) -> int:
-    """Of ExecuTorch's temporary allocator, from which its backend takes the scratch."""
+    """The size of ExecuTorch's temporary allocator, from which its backend takes the scratch."""
     return aligned(scratch + _ALLOCATOR_BYTES)
 
 
@@ -63,7 +63,7 @@ def _buffer(endpoint: Endpoint, is_image: bool) -> Buffer:
 
 
 def _outputs(program: Program) -> list[Buffer]:
-    """A detector's .tflite leaves its outputs' shapes to a kernel. One run shows them."""
+    """Runs the model once if a CPU kernel sets the output shapes, as in a detector's .tflite."""
     buffers = [_buffer(end, False) for end in program.outputs]
     if program.container == ".pte" or not program.cpu_operators:
         return buffers
@@ -73,13 +73,13 @@ def _outputs(program: Program) -> list[Buffer]:
         loaded = LoadedModel(program.content)
         _, made = loaded.record([np.zeros(x.port.shape, x.tensor.dtype) for x in loaded.inputs])
     except Error:
-        # A kernel that only the firmware has cannot be run, so the file's own shapes must do.
+        # The host cannot run a kernel that only the firmware has, so keep the file's shapes.
         return buffers
     return [buffer.with_shape(x.shape) for buffer, x in zip(buffers, made, strict=True)]
 
 
 def _named(buffers: Sequence[Buffer], names: Sequence[str]) -> list[Buffer]:
-    """A .pte itself knows the names of only those that meet the NPU."""
+    """Names every buffer. A .pte records only the names of the NPU's inputs and outputs."""
     pairs = zip(buffers, names, strict=True)
     return [replace(buffer, port=replace(buffer.port, name=name)) for buffer, name in pairs]
 

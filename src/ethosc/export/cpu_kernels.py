@@ -1,4 +1,4 @@
-"""Keeps a .pte to the CPU kernels that the stock ExecuTorch runtime has."""
+"""Makes sure that a .pte uses only CPU kernels that the stock ExecuTorch runtime has."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
 
 
 def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
-    """topk may put equal values in any order."""
+    """Leaves a stable sort as it is, because topk may put equal values in any order."""
     return NotImplemented if stable else _sort(x, dim, descending)
 
 
@@ -49,7 +49,7 @@ _BUILT_ON_SORT = aten.argsort, aten.quantile, aten.msort
 
 
 def with_known_kernels(program: ExportedProgram) -> ExportedProgram:
-    """ExecuTorch has no kernel that sorts but topk, which can do the work of the others."""
+    """Rewrites sorting operators as topk, which is ExecuTorch's only sorting kernel."""
     used = {node.target for node in program.graph.nodes}
     if used.isdisjoint(_AS_TOPK) and not any(
         getattr(op, "overloadpacket", None) in _BUILT_ON_SORT for op in used
@@ -61,7 +61,7 @@ def with_known_kernels(program: ExportedProgram) -> ExportedProgram:
 
 
 def missing_kernels(operators: Iterable[Any]) -> list[str]:
-    """Of a serialized program's operators."""
+    """The names of the serialized operators for which the runtime has no kernel."""
     names = (".".join(filter(None, (x.name, x.overload))) for x in operators)
     return [name for name in names if name not in _kernels() and not name.startswith(_PRIMITIVES)]
 

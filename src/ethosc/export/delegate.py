@@ -19,9 +19,9 @@ class Delegate:
     payload: Payload
     metadata: Metadata
     tosa: bytes
-    """Exactly what Vela compiled."""
+    """The TOSA file that Vela was given."""
     vela_flags: tuple[str, ...]
     """The tuned flags, apart from chip, config, system and memory mode."""
     test_inputs: Sequence[np.ndarray]
     listings: Mapping[str, str]
-    """Its IR and Vela's estimates, by the endings of their files' names."""
+    """The IR and Vela's estimates as text, keyed by the suffix of the file that --keep writes."""

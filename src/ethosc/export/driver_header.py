@@ -26,7 +26,7 @@ class _Feedback:
     read: int | None
     written: int
     checksum: int
-    """Of that value, on the test vector. State can be too large to store a second time."""
+    """The next value's CRC-32 on the test vector. The value itself can be too large to store."""
 
 
 def describe(
@@ -37,7 +37,7 @@ def describe(
     name: str,
     test_inputs: Sequence[np.ndarray] | None,
 ) -> Header:
-    """`arguments` are the model's inputs, read or not, and `test_inputs` the command stream's."""
+    """`arguments` has all of the model's inputs. `test_inputs` has those that the NPU reads."""
     metadata.require_describes(payload)
     test_outputs = None if test_inputs is None else Simulator(payload).run(test_inputs)
     read = _buffers(metadata.inputs, payload.inputs, test_inputs)
@@ -84,9 +84,9 @@ def describe(
 
 
 def model_data(payload: Payload) -> bytes:
-    """The commands and then the weights, each padded to a line of the cache."""
+    """The commands and then the weights, each padded to a cache line."""
     commands = payload.commands.ljust(aligned(len(payload.commands)), b"\0")
-    # Even with no weights, their address must be that of an aligned byte of the array.
+    # The extra byte keeps the weights' address inside the array even if there are no weights.
     return commands + payload.weights.ljust(aligned(len(payload.weights) + 1), b"\0")
 
 
@@ -101,13 +101,13 @@ def _buffers(
 
 
 def _unread(port: Port, tested: bool) -> Buffer:
-    """It keeps its number and gets room, so that firmware may treat all inputs alike."""
+    """An unused input keeps its index and gets space, so firmware can treat all inputs alike."""
     test = np.zeros(port.shape, port.dtype) if tested else None
     return Buffer(port, np.dtype(port.dtype), test=test)
 
 
 class _Code:
-    """The functions, line by line."""
+    """Generates the header's C functions, line by line."""
 
     def __init__(
         self, symbol: str, states: Sequence[StateBuffer], loops: Sequence[_Feedback]
@@ -118,7 +118,7 @@ class _Code:
     def reset(self) -> Iterator[str]:
         if not self._states:
             return
-        yield "/* Gives the state its first value. Call this before the first run. */"
+        yield "/* Sets the state to its initial value. Call this before the first run. */"
         yield from self._opening("reset", "void *arena")
         for index, state in enumerate(self._states):
             at, size = self._place("STATE", index)
@@ -132,13 +132,13 @@ class _Code:
         data, macro = f"{self._symbol}_data", self._macro
         scratch = aligned(sizes["SCRATCH_SIZE"])
         regions = {f"{data} + {macro}_WEIGHTS_OFFSET": f"{macro}_WEIGHTS_SIZE", "base": scratch}
-        # A driver with fast memory refuses a third region that is larger, even an unused one.
-        # One without uses the address given here, so that must be memory of its own.
+        # A driver with fast memory rejects a third region larger than that memory, even if unused.
+        # A driver without it uses the address given here, so the region must overlap nothing.
         if sizes["FAST_SCRATCH_SIZE"]:
             regions[f"base + {scratch}"] = f"{macro}_FAST_SCRATCH_SIZE"
         addresses = ", ".join(f"(uintptr_t)({address})" for address in regions)
         yield "/* One inference. Write every input first; an output may share an input's bytes."
-        yield " * Returns 0, or the driver's error, after which the state is as it was. */"
+        yield " * Returns 0, or the driver's error, in which case the state is unchanged. */"
         yield from self._opening("run", "struct ethosu_driver *driver, void *arena")
         yield f"    uint64_t addresses[] = {{{addresses}}};"
         yield f"    const size_t sizes[] = {{{', '.join(map(str, regions.values()))}}};"
@@ -158,16 +158,16 @@ class _Code:
     def self_test(self, inputs: int, outputs: int) -> Iterator[str]:
         symbol = self._symbol
         yield from _CRC32.format(symbol=symbol).split("\n")
-        yield "/* Checks the model's data and runs the test vector. Returns 0 if every byte is the"
-        yield " * simulator's, 1 if one differs, 2 if the data does not match its checksum, or the"
-        yield " * driver's error. After a run, any state is left reset. */"
+        yield "/* Checks the model's data and runs the test vector. Returns 0 if every byte matches"
+        yield " * the simulator, 1 if one differs, 2 if the data does not match its checksum, or"
+        yield " * the driver's error. After a run, any state is left reset. */"
         yield from self._opening("self_test", "struct ethosu_driver *driver, void *arena")
         yield "    int status, differs = 0;"
         yield "    size_t i;"
         checksum = f"{symbol}_crc32({symbol}_data, {self._macro}_DATA_SIZE)"
-        yield "    /* A changed weight seldom changes the outputs for any one input. */"
+        yield "    /* One test input would miss most corrupted weights, so use a checksum. */"
         yield f"    if ({checksum} != {self._macro}_DATA_CRC32) return 2;"
-        yield "    /* What an earlier run left must not pass for a result. */"
+        yield "    /* Overwrite old results, so that they cannot make this test pass. */"
         yield f"    memset(base, 0xA5, {self._macro}_SCRATCH_SIZE);"
         for index in range(outputs):
             at, size = self._place("OUTPUT", index)
@@ -201,7 +201,7 @@ class _Code:
 
 
 _CRC32 = """\
-/* The CRC-32 of zlib. The bytes are volatile so that the compiler cannot work it out itself. */
+/* The CRC-32 of zlib. The bytes are volatile to stop the compiler from precomputing it. */
 static inline uint32_t {symbol}_crc32(const volatile uint8_t *bytes, size_t count) {{
     uint32_t crc = 0xFFFFFFFFu;
     while (count--) {{

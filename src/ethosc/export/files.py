@@ -19,7 +19,7 @@ from ethosc.target.runtimes import Runtime
 
 @dataclass(frozen=True)
 class Files:
-    """Each is made when it is first asked for."""
+    """Builds each file on first use."""
 
     program: Partition[Delegate] = field(repr=False)
     original: Original | None = None
@@ -35,7 +35,7 @@ class Files:
     @cached_property
     def tflite(self) -> bytes:
         if self.original:
-            # It needs the extra that reading the original did.
+            # This import needs the `tflite` extra, as reading the original file did.
             from ethosc.export import tflite_graph
 
             return tflite_graph.write(self.program, self.original)
@@ -60,7 +60,7 @@ class Files:
 
     @property
     def temporary_size(self) -> int:
-        """What ExecuTorch's backend takes for the NPU, apart from the program's planned memory."""
+        """The bytes that ExecuTorch's backend needs for the NPU, excluding planned memory."""
         sizes = (
             container_header.temporary_size(x.payload.scratch_size) for x in self.program.regions
         )
@@ -75,7 +75,7 @@ class Files:
         return self.temporary_size + sum(pte_reader.read(self.pte).arena_sizes)
 
     def _only_delegate(self, what: str) -> Delegate:
-        """For the formats that have no room for anything else."""
+        """Returns the single delegate, for the formats that cannot hold CPU operators."""
         if self.program.fallbacks or len(self.program.regions) != 1:
             names = "; ".join(map(str, self.program.fallbacks))
             problem = f"these run on the CPU: {names}" if names else "this one computes nothing"

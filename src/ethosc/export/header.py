@@ -1,4 +1,4 @@
-"""From a compiled model to the C header that was asked for."""
+"""Builds the requested kind of C header from a compiled model."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def lowered_module(delegate: Delegate, ops: Sequence[Scope], *, runnable: bool) 
 def _name_nodes(stand_in: ExportedProgram, ops: Sequence[Scope]) -> None:
     """ExecuTorch's tools list a delegate's nodes by name, so each of the model's ops gets one.
 
-    The last runs the whole delegate, and the others do nothing.
+    The last node runs the whole delegate, and the others do nothing.
     """
     graph = stand_in.graph
     (npu,) = graph.find_nodes(op="call_function", target=torch.ops.ethosc.npu.default)

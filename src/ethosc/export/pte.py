@@ -1,4 +1,4 @@
-"""Makes an ExecuTorch program, with delegates that the stock runtime knows as its own."""
+"""Builds an ExecuTorch program whose delegates run on the stock Ethos-U backend."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import executorch.kernels.quantized  # noqa: F401  (registers the kernels that quantize at the edges)
+import executorch.kernels.quantized  # noqa: F401  (registers the quantize and dequantize kernels)
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ def export(
     ops: Sequence[Sequence[Scope]] = (),
 ) -> ExportedProgram:
     """With `like`, the result takes and returns the same structure as that program, and can be
-    called on the host. Without, it is flat, and only fit to be written.
+    called on the host. Without `like`, it takes flat arguments and can only be serialized.
 
     `ops` has the model's own ops in each delegate, for ExecuTorch's tools to list."""
     for step in program.steps:
@@ -91,7 +91,7 @@ def export(
     exported = torch.export.export(method, args, kwargs)
     for node in exported.graph.find_nodes(op="placeholder"):
         if exported.graph_signature.inputs_to_buffers.get(node.name) in state:
-            # Without this, ExecuTorch stores no first value for a buffer that changes.
+            # Without this, ExecuTorch does not store the initial value of a mutable buffer.
             node.meta["et_init_buffer"] = True
     return exported
 
@@ -103,7 +103,7 @@ class _Method(nn.Module):
         delegates: Sequence[nn.Module],
         state: Mapping[str, Tensor],
     ) -> None:
-        """State keeps the model's names, by which ExecuTorch shares it and lets firmware set it."""
+        """State buffers keep their names, which ExecuTorch and firmware use to find them."""
         super().__init__()
         self._ethosc_function, self._ethosc_state = function, list(state)
         for index, delegate in enumerate(delegates):
@@ -123,7 +123,7 @@ class _Method(nn.Module):
 
 
 def _io_methods(signature: Signature) -> dict[str, Any]:
-    """The methods by which ExecuTorch's own integer-IO passes tell firmware the scales."""
+    """Constant methods that give firmware the scales, named as in ExecuTorch's own IO passes."""
     methods: dict[str, Any] = {}
     for role, specs in ("input", signature.arguments), ("output", signature.results):
         for index, spec in enumerate(specs):

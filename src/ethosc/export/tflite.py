@@ -76,10 +76,11 @@ def write(payload: Payload, metadata: Metadata) -> bytes:
 
 
 def fast_scratch(needed: int, others: int) -> tuple[int, int]:
-    """The size of the fast scratch's tensor, and its place in an arena that holds `others` bytes.
+    """The size and offset of the fast scratch tensor, in an arena that holds `others` bytes.
 
-    A driver with no fast memory uses that place, so it must overlap nothing. One with fast memory
-    fails if the tensor does not fit there, so where none is needed, the scratch cannot stand in.
+    A driver without fast memory uses that offset, so the tensor must overlap nothing. A driver with
+    fast memory fails if the tensor does not fit in it. So when no fast scratch is needed, the
+    tensor is a small placeholder rather than an alias of the main scratch.
     """
     return (needed, padded(others)) if needed else (schema.ALIGNMENT, 0)
 

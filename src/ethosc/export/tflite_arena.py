@@ -1,9 +1,9 @@
-"""Where each tensor lies in TFLite Micro's arena.
+"""Assigns each tensor an offset in TFLite Micro's arena.
 
-Every `ethos-u` operator has its scratch at the arena's start, and Vela has fixed where in it each
-operand is. A tensor lies right there if it can. One that must outlast the operator's work, as state
-does, lies elsewhere, and the operator's command stream copies it in or out. The CPU's tensors take
-the lowest place that is free while they live, which may be within an idle scratch.
+Every `ethos-u` operator has its scratch at the start of the arena, and Vela has fixed each
+operand's offset in it. A tensor uses that offset if it can. One that must outlive the operator,
+such as state, is placed elsewhere, and the command stream copies it in or out. CPU tensors take the
+lowest offset that is free for their lifetime, which may be inside a scratch that is not in use.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class NpuOperator:
 
 class Need(NamedTuple):
     life: range
-    """The positions of the operators during which it lives. -1 is before the first."""
+    """The tensor's lifetime, in operator positions. -1 is before the first operator."""
     size: int
 
 
@@ -51,11 +51,11 @@ class Arena:
         needs: Mapping[int, Need],
         variables: Collection[int],
     ) -> None:
-        """`variables` last from call to call."""
+        """`variables` are the tensors that keep their values between inferences."""
         self._needs = needs
         self._placed: dict[int, Placed] = {}
         for operator in operators:
-            # Vela has seen to it that an operator's own operands do not clash.
+            # Vela has already made sure that one operator's operands do not conflict.
             others = list(self._placed.values())
             others += (each.scratch for each in operators if each is not operator)
             for tensor, slot in operator.operands:
@@ -71,7 +71,7 @@ class Arena:
         self.size = max(each.span.stop for each in taken)
         reached = [self._placed[tensor] for each in operators for tensor, _ in each.operands]
         self.scratch_size = max(x.span.stop for x in (*reached, *(x.scratch for x in operators)))
-        """The part that the NPU reads and writes."""
+        """The size of the part of the arena that the NPU reads and writes."""
 
     def _put_in_place(
         self, operator: NpuOperator, tensor: int, slot: Slot, others: Sequence[Placed]
@@ -84,7 +84,7 @@ class Arena:
             self._placed[tensor] = Placed(life, span)
 
     def placed(self, operator: NpuOperator) -> Payload:
-        """The payload that reads and writes its operands where they lie."""
+        """The operator's payload, with DMA copies for operands that are not at Vela's offsets."""
         payload, count = operator.payload, len(operator.inputs)
         pairs = [(slot, replace(slot, offset=self.offsets[x])) for x, slot in operator.operands]
         before, after = (

@@ -1,5 +1,5 @@
-"""Writing the .tflite that stands in for another: the same inputs and outputs, its state hidden as
-it was, and the operators that the NPU cannot run as they were.
+"""Writes a drop-in replacement for a source .tflite. It has the same inputs and outputs, keeps
+internal state internal, and copies the operators that the NPU cannot run.
 
 Importing this needs the `tflite` extra.
 """
@@ -41,17 +41,17 @@ class _Writer:
         self._graph = self._new.main
         self._states = list(zip(program.signature.own_state, original.state, strict=True))
         self._first_values: dict[int, bytes] = {}
-        """Of the variable tensors that do not start at their zero point."""
+        """The initial values of the variable tensors that do not start at their zero point."""
         self._sizes: dict[int, int] = {}
-        """The bytes that kept operators write to each of their results."""
+        """The size in bytes of each output of the operators that stay on the CPU."""
         self._held: defaultdict[Call, dict[Encoding, int]] = defaultdict(dict)
         """The tensors that hold each call's result."""
         self._edges: dict[int, int] = {}
         """For each input and output of the original, the tensor that stands for it."""
         self._variables: dict[Call, int] = {}
-        """For the new value of each state that is in a variable tensor, that tensor."""
+        """Maps the call that computes a state's next value to the state's variable tensor."""
         self._made: dict[Call, dict[int, int]] = {}
-        """For each operator that is kept, the tensors that stand for its own."""
+        """For each operator that stays on the CPU, a map from old tensor indices to new ones."""
         self._npu: list[tuple[NpuOperator, Delegate]] = []
 
     def write(self) -> bytes:
@@ -113,7 +113,7 @@ class _Writer:
         return index
 
     def _tensor(self, call: Call, encoding: Encoding) -> int:
-        """One that holds the call's result in this way. The CPU converts it if need be."""
+        """The tensor with the call's result in this encoding. Adds a CPU conversion if needed."""
         held = self._held[call]
         if encoding not in held:
             have, source = next(iter(held.items()))
@@ -155,9 +155,10 @@ class _Writer:
         return handles
 
     def _holds_variables_on_npu(self) -> bool:
-        """Firmware for a U85 has no kernels for resource variables, since Vela's file needs none.
+        """Whether resource variables can become variable tensors that the NPU updates.
 
-        One call of the NPU must read each old value and write each new one.
+        U85 firmware has no kernels for resource variables, since Vela's files need none. A single
+        NPU call must read every old value and write every new one.
         """
         model, regions = self._program.model, self._program.regions
         if len(regions) != 1 or not regions[0].metadata.target.startswith("ethos-u85"):
@@ -219,7 +220,7 @@ class _Writer:
         return [index for index in dict.fromkeys(tensors) if index in self._variables.values()]
 
     def _copy_descriptions(self) -> None:
-        """Labels, signatures and the like, as far as they are about the inputs and outputs."""
+        """Copies the metadata and signatures, except those that refer to internal tensors."""
         source, model = self._source, self._new.model
         model.description, model.signatureDefs = "Compiled by ethosc", []
         for entry in source.metadata:

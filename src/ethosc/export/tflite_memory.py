@@ -1,4 +1,4 @@
-"""Gives a .tflite under assembly its memory plan, and its `ethos-u` operators their buffers."""
+"""Adds the memory plan, and the buffers of the `ethos-u` operators, to a .tflite being built."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ class MemoryPlanner:
     new: Assembly
     npu: Sequence[tuple[NpuOperator, Delegate]]
     variables: Mapping[int, bytes | None]
-    """The variable tensors of the NPU, each with its first value if that is not its zero point."""
+    """The NPU's variable tensors, each with its initial value, or None for the zero point."""
     sizes: Mapping[int, int]
-    """The bytes of the tensors whose shapes the file leaves to their kernel."""
+    """The sizes in bytes of tensors whose shapes are set by a kernel and not by the file."""
 
     def plan(self) -> None:
         graph, new = self.new.main, self.new
@@ -53,7 +53,8 @@ class MemoryPlanner:
         payloads = [arena.placed(each) for each, _ in self.npu]
         records = [self._described(*pair) for pair in self.npu]
         if self.variables and self._may_ask_for_memory(self.npu[-1][0].position + 1):
-            # TFLite Micro takes the scratch for free after the last operator that names it.
+            # TFLite Micro reuses the scratch after the last operator that uses it. An empty
+            # operator at the end protects the variables, which are stored in the scratch.
             operators.append(add_npu_operator(new, [], []))
             payloads.append(self._copying([], b""))
             records.append(replace(records[-1], inputs=(), outputs=()))
@@ -90,7 +91,7 @@ class MemoryPlanner:
         new.add_metadata(schema.MEMORY_PLAN, np.array([*header, *plan], "<i4").tobytes())
 
     def _add_initialization(self, first_values: Mapping[int, bytes], add_scratch: Any) -> None:
-        """The NPU copies each variable's first value from its constants, once after a reset."""
+        """Adds a subgraph in which the NPU copies in the initial values, once after a reset."""
         new, copies, values = self.new, [], b""
         for offset, value in first_values.items():
             copies.append(DmaCopy(len(values), offset, padded(len(value)), CONSTANTS))
@@ -112,7 +113,7 @@ class MemoryPlanner:
         return self.new.add_tensor(_BYTES.tensor(name, [len(data)]), data, graph)
 
     def _may_ask_for_memory(self, start: int) -> bool:
-        """Whether a kernel from this position on may want working memory, which no plan places."""
+        """Whether a kernel at or after `start` may request scratch memory outside the plan."""
         names = (
             tflite_model.operator_name(self.new.model, x) for x in self.new.main.operators[start:]
         )
@@ -127,7 +128,7 @@ class MemoryPlanner:
         needs = {}
         for index, found in uses.items():
             tensor, encoding = graph.tensors[index], Encoding.of(graph.tensors[index])
-            # TFLite Micro sets the variables of its own kernels apart by itself.
+            # TFLite Micro allocates the variable tensors of CPU kernels separately.
             is_apart = tensor.isVariable and index not in self.variables
             if index < 0 or is_apart or tflite_model.is_constant(self.new.model, tensor):
                 continue
@@ -140,7 +141,7 @@ class MemoryPlanner:
         return needs
 
     def _described(self, placed: NpuOperator, delegate: Delegate) -> Metadata:
-        """Of the operands that are not variables, by their names in the file."""
+        """The delegate's metadata, without variable operands and with the file's tensor names."""
         metadata = delegate.metadata
         inputs, outputs = (
             tuple(
@@ -158,7 +159,7 @@ class MemoryPlanner:
 
 
 def _require_same(payload: Payload, delegate: Delegate) -> None:
-    """What was checked is the delegate's stream. One that was changed must give just the same."""
+    """Checks that a changed command stream gives the same outputs as the verified original."""
     if payload.commands != delegate.payload.commands:
         require_no_hazard(payload)
         actual, wanted = (

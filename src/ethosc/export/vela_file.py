@@ -1,4 +1,4 @@
-"""Makes Vela's own .tflite fit to ship. Importing this needs the `tflite` extra."""
+"""Prepares Vela's own .tflite for deployment. Importing this needs the `tflite` extra."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ethosc.target import Target
 
 
 def finished(content: bytes, target: Target) -> bytes:
-    """With a fast scratch that overlaps nothing, and the records that ethosc's own files have."""
+    """Moves the fast scratch so that it overlaps nothing, and adds ethosc's metadata."""
     model, graphs = tflite_model.unpack(content), Graphs(content)
     model.description = "Compiled by Vela for ethosc"
     tensors = [tensor for graph in graphs.all for tensor in graph.tensors]

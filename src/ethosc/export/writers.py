@@ -1,4 +1,4 @@
-"""Which writer serves which suffix. Importing this does not import torch."""
+"""Maps each file suffix to its writer. Importing this does not import torch."""
 
 from __future__ import annotations
 

@@ -15,16 +15,16 @@ from ethosc.ir import INT8, INT16, INT32, DType, Requant, Span
 from ethosc.lower.value import Unsupported, Value
 
 Operand = Value | np.ndarray | float
-# A depthwise convolution adds a constant to each channel faster than an elementwise ADD does, and
-# exactly. But it reads ten bytes a channel from flash, not one, which so many pixels repay.
+# A depthwise convolution adds a per-channel constant exactly, and faster than an elementwise ADD.
+# But it reads ten bytes per channel from flash instead of one, so it needs this many pixels to pay.
 DEPTHWISE_PIXELS = 16
 
 
 def scaling(step: ArrayLike, peak: ArrayLike, out: QParams, bits: int = 31) -> Requant:
-    """From integers that are worth `step` each, and reach at most `peak`, to `out`."""
+    """The requantization to `out` of integers with scale `step` and magnitude at most `peak`."""
     ratio = np.asarray(step) / out.scale
     if np.max(ratio * np.maximum(peak, 1)) >= 2**29 or ratio.max() >= 2 ** (bits - 2):
-        raise Unsupported("its result's range is too small beside its input's")
+        raise Unsupported("its output range is too small relative to its input range")
     return Requant.of(ratio, out.zero_point, out.dtype, bits)
 
 
@@ -41,7 +41,7 @@ def widen(x: Value) -> Value:
 
 
 def negate(x: Value) -> Value:
-    """Exactly: int8 level n becomes -1 - n."""
+    """Negates x exactly. In int8, the stored value n becomes -1 - n, so -128 cannot overflow."""
     zero_point = -1 if x.dtype is INT8 else 0
     node = ir.Mul((zero_point, 0), Requant.unit(x.dtype))(x.node, ir.scalar(-1, x.node))
     return Value(node, QParams(x.quant.scale, zero_point - x.quant.zero_point, x.dtype))
@@ -60,7 +60,10 @@ def same_rank(*operands: Value) -> list[Value]:
 
 
 def operands(a: Operand, b: Operand, out: DType = INT8) -> list[Value]:
-    """Both as values of one rank and type. A constant is as precise as the result is to be."""
+    """Converts both operands to `Value`s of the same rank and type.
+
+    If `out` is int16 and one operand is a constant, both become int16.
+    """
     dtypes = [x.dtype if isinstance(x, Value) else out for x in (a, b)]
     dtype = INT8 if dtypes == [INT8, INT8] else INT16
     values = (x if isinstance(x, Value) else constant(x, dtype) for x in (a, b))
@@ -73,7 +76,8 @@ def add(a: Operand, b: Operand, out: QParams, alpha: float = 1.0) -> Value:
         b, alpha = np.asarray(alpha * b), 1.0
     elif not alpha:
         b, alpha = np.zeros(b.shape), 1.0
-    # A constant beyond this saturates the result whatever the other operand is. Masks are such.
+    # A constant beyond this bound saturates the result whatever the other operand is, so it is
+    # clipped to the bound. Attention masks hold such constants.
     reach = sum(x.quant.peak * x.quant.scale for x in (a, b) if isinstance(x, Value))
     reach = reach * max(abs(alpha), 1) + out.peak * out.scale
     a, b = (x if isinstance(x, Value) else np.clip(x, -reach, reach) for x in (a, b))
@@ -99,9 +103,10 @@ def nearest_weights(real: np.ndarray, bias: np.ndarray | None = None) -> Weights
 
 
 def weigh(x: QParams, weights: Weights, out: QParams) -> tuple[np.ndarray, np.ndarray, Requant]:
-    """Integer weights, biases and scaling for a weighted sum of x. Outputs are the first axis."""
+    """Integer weights, biases and requantization for a layer. Axis 0 is the output channel."""
     bias = np.zeros(len(weights.steps)) if weights.bias is None else weights.bias.astype(np.float64)
-    # The bias is in steps of the sum: they must be fine enough for it, and not too many.
+    # The bias is stored at the accumulator's scale. That scale must be fine enough to keep the bias
+    # precise, and coarse enough that the bias does not overflow.
     coarsest = np.where(bias != 0, out.scale / x.scale / 16, np.inf)
     finest = np.abs(bias) / x.scale / 2 ** (30 if x.dtype is INT8 else 38)
     weights = weights.with_steps_between(finest, coarsest)
@@ -140,10 +145,11 @@ def affine(x: Value, scale: ArrayLike, shift: ArrayLike, out: QParams) -> Value:
 def total(
     x: Value, axes: Sequence[int], out: QParams | None = None, gain: float = 1.0, peak: int = 0
 ) -> tuple[Value, int]:
-    """gain * sum(x) with the axes kept, and the most that the sum can be in steps of int32.
+    """Returns gain * sum(x) with the axes kept, and a bound on the int32 accumulator.
 
-    Without `out`, the result is that int32. `peak` is the most that an element can be, if that is
-    less than its type allows. Only a sum that could overflow is rounded before the end.
+    Without `out`, the result is that int32 accumulator. `peak` bounds the magnitude of a stored
+    element, if that is less than its type allows. Partial sums are rounded only if the whole sum
+    could overflow.
     """
     node, zero_point, step = x.node, x.quant.zero_point, x.quant.scale * gain
     shape = ir.Reduce(tuple(axes)).reduced(x.shape)

@@ -22,7 +22,7 @@ INTEGER_RULES: dict[Any, Callable[..., Value]] = {}
 
 
 def on_integers(*ops: Any) -> Callable[[Function], Function]:
-    """As `lowers`, for when every computed argument is int32 or a mask."""
+    """Like `lowers`, but the rule applies when every computed argument is int32 or a mask."""
 
     def register(function: Function) -> Function:
         INTEGER_RULES.update(dict.fromkeys(overloads(*ops), function))
@@ -37,7 +37,7 @@ def as_int32(x: Any) -> Node:
         return node if node.dtype is INT32 else ir.Rescale(0, Requant.unit(INT32))(node)
     values = np.asarray(x)
     if values.dtype.kind not in "iub" or not np.array_equal(INT32.saturate(values), values):
-        raise Unsupported("its constant is not an integer that int32 holds")
+        raise Unsupported("its constant is not an integer that fits in int32")
     return ir.Const(values.astype(np.int32))()
 
 
@@ -52,7 +52,7 @@ def plus(a: Any, b: Any, sign: int = 1, dtype: DType = INT32) -> Node:
 
 
 def times(a: Any, b: Any, shift: int = 0) -> Node:
-    """The product over 2**shift, rounded."""
+    """a * b / 2**shift, rounded."""
     if isinstance(b, int) and b == 1 and not shift:
         return as_int32(a)
     return _binary(ir.Mul((0, 0), Requant.of(2.0**-shift, 0, INT32)), a, b)
@@ -64,7 +64,7 @@ def between(x: Any, low: Any, high: Any) -> Node:
 
 
 def sign_of_difference(a: Any, b: Any) -> Node:
-    """As int8. TOSA narrows an int32 only if it is small."""
+    """sign(a - b) as int8. It is clamped first, since TOSA can narrow only small int32 values."""
     return ir.Rescale(0, Requant.unit(INT8))(between(plus(a, b, -1), -1, 1))
 
 
@@ -73,7 +73,7 @@ def _divided(x: Any, divisor: Any) -> tuple[Node, Node]:
     if isinstance(divisor, Value) or np.min(divisor) < 1:
         raise Unsupported("the NPU divides integers only by positive constants")
     as_int32(divisor)
-    # This is within 1 of the true quotient, and the remainder's sign shows to which side.
+    # Multiplying by the reciprocal gives the quotient to within 1. The remainder corrects it.
     inverse = np.minimum(np.rint(2**31 / np.asarray(divisor)), INT32.max).astype(np.int64)
     near = times(x, inverse, 31)
     rest = plus(x, times(near, divisor), -1)
@@ -139,7 +139,7 @@ def at_most(ctx: Context, x: Any, high: Any) -> Value:
     aten.remainder.Scalar, aten.remainder.Tensor, aten.fmod.Scalar, aten.fmod.Tensor,
 )  # fmt: skip
 def divide(ctx: Context, x: Any, divisor: Any, *, rounding_mode: str = "floor") -> Value:
-    """Integers are divided by positive constants only."""
+    """An integer can be divided only by a positive constant."""
     quotient, rest = _divided(x, divisor)
     if rounding_mode == "trunc" or ctx.op.overloadpacket is aten.fmod:
         up = between(plus(0, x, -1), 0, between(rest, None, 1))
@@ -152,7 +152,7 @@ def divide(ctx: Context, x: Any, divisor: Any, *, rounding_mode: str = "floor") 
     aten.bitwise_right_shift.Tensor_Scalar,
 )  # fmt: skip
 def shift(ctx: Context, x: Value, places: int) -> Value:
-    """Of int32, by a constant."""
+    """The input must be int32, and the shift must be a constant."""
     if not 0 <= places <= 30:
         raise Unsupported("it shifts by more than 30 places")
     if "lshift" in ctx.op.__name__ or "left" in ctx.op.__name__:
@@ -163,7 +163,7 @@ def shift(ctx: Context, x: Value, places: int) -> Value:
 @on_integers(aten.__and__.Scalar, aten.bitwise_and.Scalar)
 def low_bits(ctx: Context, x: Value, bits: int) -> Value:
     if bits < 0 or bits & (bits + 1):
-        raise Unsupported("of an integer's bits, the NPU can keep only the lowest few")
+        raise Unsupported("the NPU can AND an integer only with a mask of the form 2**n - 1")
     return Value(_divided(x, bits + 1)[1], INDEX)
 
 

@@ -26,21 +26,24 @@ _MOST = 2**30
 
 @dataclass(frozen=True)
 class Power:
-    """real = value + offset. An epsilon may be far less than a step, so it is kept apart."""
+    """A sum of squares in int32, whose real value is `value + offset`.
+
+    The offset is kept separately because an epsilon may be far smaller than one quantization step.
+    """
 
     value: Value
     most: int
-    """The highest level. The lowest is 0."""
+    """An upper bound on the stored integers. The lower bound is 0."""
     offset: float = 0.0
     narrow: Value | None = None
-    """The same value in int16, which is quicker, if it is one or two squares of int8."""
+    """A faster int16 copy of `value`, if that is one square of int8 or the sum of two."""
 
     @property
     def step(self) -> float:
         return self.value.quant.scale
 
     def rounded(self, out: QParams) -> Value:
-        """For whatever reads it other than a sum or a function."""
+        """Requantizes to `out`, for a consumer that cannot read the int32 form."""
         most = min(self.most, math.ceil(out.high / self.step) + 1)
         node = ir.Minimum()(self.value.node, ir.scalar(most, self.value.node))
         quant = out.wide if self.offset else out
@@ -58,7 +61,7 @@ def _plus(a: Node, b: Node, sign: int = 1) -> Node:
 
 def square(x: Value) -> Power:
     zero_point = x.quant.zero_point
-    # Without the one level whose square is 2**30, two squares can be added as they are.
+    # Clamping -32768 to -32767 keeps each square below 2**30, so a sum of two fits in int32.
     other = x.node if x.dtype is INT8 else ir.Clamp(-INT16.max, INT16.max)(x.node)
     node = ir.Mul((zero_point, zero_point), Requant.unit(INT32))(other, other)
     value, most = _int32(node, x.quant.scale**2), min(x.quant.peak, INT16.max) ** 2
@@ -69,7 +72,7 @@ def square(x: Value) -> Power:
 
 
 def _in_steps(x: Power, step: float, gain: ArrayLike = 1.0) -> Power:
-    """x.value * gain in steps of this size. An int32 is scaled by a product and a shift."""
+    """Requantizes x.value * gain to the scale `step`, with an int32 multiply and a shift."""
     ratios = np.asarray(gain, np.float64) * x.step / step
     if np.allclose(ratios, 1, rtol=1e-7, atol=0):
         return replace(x, value=_int32(x.value.node, step))
@@ -83,7 +86,7 @@ def _in_steps(x: Power, step: float, gain: ArrayLike = 1.0) -> Power:
 def _scaled(x: Power, gain: ArrayLike) -> Power:
     gain = np.asarray(gain, np.float64)
     largest = float(gain.max()) or 1.0
-    # Squares of int8 have bits to spare, which keep the smaller gains precise.
+    # Squares of int8 leave high bits unused. A finer scale keeps the smaller gains precise.
     finer = 1 if gain.min() == largest else max(_MOST // x.most, 1)
     result = _in_steps(x, x.step * largest / finer, gain)
     return _shifted(replace(result, offset=0.0), x.offset * gain)
@@ -134,7 +137,7 @@ def _total(ctx: Context, x: Power, dims: Any, keepdim: bool, **_: Any) -> Power:
 
 
 def _coarser(x: Power, shift: int) -> Power:
-    """A square that nothing has scaled yet is shifted by its own product, at no cost."""
+    """Drops `shift` low bits. For an unscaled square, the shift is folded into its multiply."""
     node, step = x.value.node, x.step * 2**shift
     if isinstance(node.op, ir.Mul) and node.op.out.is_unit:
         shifted = replace(node.op, out=Requant.of(2.0**-shift, 0, INT32))(*node.inputs)
@@ -143,7 +146,11 @@ def _coarser(x: Power, shift: int) -> Power:
 
 
 def _filter(ctx: Context, x: Power, weight: np.ndarray, bias: Any, *geometry: Any) -> Power:
-    """A layer with no negative weight, such as a mel filter bank, on each half of the int32."""
+    """Applies a layer that has no negative weights, such as a mel filter bank.
+
+    Layers cannot read int32, so it runs on the high and the low int16 half, and the results are
+    added.
+    """
     sums = weight.reshape(len(weight), -1).sum(1, dtype=np.float64)
     # Rounding may raise a weight by half of a step, which is 1/127 of the row's largest.
     rows = weight.reshape(len(weight), -1)
@@ -162,13 +169,14 @@ def _filter(ctx: Context, x: Power, weight: np.ndarray, bias: Any, *geometry: An
         offsets = np.full(len(weight), nudge * out)
         return RULES[ctx.op].lower(context, source, weight, offsets, *geometry).node
 
-    # A layer cannot fill the top bits of its result.
+    # A layer's result must stay below 2**29, so this is computed at 1/8 size and shifted left.
     coarse = layer(high, x.step * unit, step * 8)
-    # To a logarithm, a faint sound is far nearer to one step than to silence, so it is rounded up.
+    # The low half is biased upward. After a logarithm, rounding a faint sound to zero is a far
+    # larger error than rounding it up to one step.
     fine = layer(low, x.step, step, 0.45)
     both = _plus(ir.ShiftLeft()(coarse, ir.scalar(3, coarse)), fine)
     result = Power(_int32(ir.Maximum()(both, ir.scalar(0, both)), step), INT32.max)
-    # Padding has no offset, so near a border the offsets add up to less.
+    # The zero padding does not carry the offset, so the summed offset is smaller near a border.
     by_channel = (-1, *[1] * (weight.ndim - 2))
     if geometry and np.any(geometry[1]) and x.offset:
         constants = torch.full(x.value.shape, x.offset), torch.from_numpy(weight)
@@ -192,7 +200,7 @@ _RULES: dict[Any, Callable[..., Power]] = {
 
 
 def lower_step(ctx: Context, *args: Any, **kwargs: Any) -> Power:
-    """One step after the squares, whose computed arguments are `Power`s."""
+    """Lowers one call that follows the squares. Its computed arguments are `Power`s."""
     rule = _RULES.get(ctx.op) or (_move if has_trait(ctx.op, Trait.MOVES) else _filter)
     result = rule(ctx, *args, **kwargs)
     return replace(result, narrow=_narrow(result, *args, **kwargs) if rule is _add else None)

@@ -1,4 +1,4 @@
-"""Any function of one tensor, as a table."""
+"""Lowers any pointwise function of one tensor to a look-up table."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from ethosc.lower.value import Value
 
 _SEGMENT = 128
 _ZOOMS = (16, 128)
-# In levels of int16: an error worth a second table, and a rise that is not interpolated.
+# Both are in int16 steps. An error above the tolerance calls for a second table, and a rise of more
+# than _LEAST_JUMP between neighbouring inputs may be treated as a discontinuity.
 _TOLERANCE = {INT8: 128, INT16: 32}
 _LEAST_JUMP = 64
 _MAX_JUMPS = 4
-# What reads int16 rounds its inner values to those steps, so a sign cannot stay at three levels.
+# An op on int16 rounds its intermediate values to its input's scale. So a result that spans fewer
+# steps than this, such as that of sign(), is rescaled to the output's finer scale.
 _FEW_LEVELS = 256
 
 
@@ -28,10 +30,10 @@ def levels(dtype: DType) -> np.ndarray:
 
 
 def tabulate(x: Value, results: np.ndarray, out: QParams, *, exactly: bool = False) -> Value:
-    """The function that takes each of x's `levels` to the real number in `results`.
+    """Applies to x the function whose real values at `levels(x.dtype)` are `results`.
 
-    A function that only scales and clips needs no table and no rounding. It keeps x's levels, and
-    changes what they mean, unless the result must be `exactly` in `out`.
+    A function that only scales and clips needs no table and no rounding. It keeps x's stored
+    integers and changes only their scale, unless `exactly` demands the quantization `out`.
     """
     results = _defined(results)
     if scaled := _as_scaled(x, results):
@@ -62,9 +64,10 @@ def tabulate(x: Value, results: np.ndarray, out: QParams, *, exactly: bool = Fal
 
 
 def _with_jumps(x: Value, wanted: np.ndarray, jumps: np.ndarray, out: QParams) -> Value:
-    """Interpolating across a jump would give values that the function never has.
+    """Lowers a function that has discontinuities.
 
-    So the table holds the function without its jumps, and each is added by an exact comparison.
+    Interpolating across a jump would give values that the function never takes. So the table holds
+    the function without its jumps, and each jump is added by an exact comparison.
     """
     heights = np.diff(wanted)[jumps]
     smooth = wanted - sum(
@@ -86,7 +89,7 @@ def _with_jumps(x: Value, wanted: np.ndarray, jumps: np.ndarray, out: QParams) -
 
 
 def _defined(results: np.ndarray) -> np.ndarray:
-    """A level outside the function's domain gets the result of the nearest one inside."""
+    """Replaces each NaN, where the function is undefined, with the nearest defined result."""
     known = np.flatnonzero(~np.isnan(results))
     if len(known) in (0, len(results)):
         return np.nan_to_num(results, nan=0.0, posinf=1e30, neginf=-1e30)
@@ -116,7 +119,7 @@ def _as_scaled(x: Value, results: np.ndarray) -> Value | None:
 
 
 def _as_square(x: Value, results: np.ndarray, out: QParams) -> Value | None:
-    """A product is exact, and is quicker than a table of int16."""
+    """Lowers a square as a multiply, which is exact and faster than an int16 table."""
     squares = (levels(x.dtype) - x.quant.zero_point) ** 2.0
     gain = results.max() / squares.max()
     if not gain > 0 or not np.allclose(results, gain * squares, rtol=1e-5, atol=0):
@@ -134,7 +137,7 @@ def _converted(scaled: Value, source: Node, out: QParams) -> Value:
 
 
 def _knots(samples: np.ndarray) -> ir.Table:
-    """A table through 513 samples. It takes two segments for a jump that is too steep for one."""
+    """An int16 table through 513 samples. A rise too steep for one segment is spread over two."""
     knots = np.clip(np.rint(samples), INT16.min, INT16.max)
     while len(steep := np.flatnonzero(np.abs(np.diff(knots)) > INT16.max)):
         i = steep[0]
@@ -143,7 +146,10 @@ def _knots(samples: np.ndarray) -> ir.Table:
 
 
 def _interpolate(x: Node, wanted: np.ndarray, result: DType) -> Node:
-    """A second table mends the first near zero, where roots and logarithms bend too sharply."""
+    """Approximates `wanted` with an interpolated int16 table.
+
+    If needed, a second table corrects the first near zero, where roots and logarithms bend sharply.
+    """
     grid = levels(INT16).astype(np.int16)
     table = _knots(np.append(wanted[::_SEGMENT], wanted[-1]))
     missing = wanted - table.evaluate(grid)
@@ -165,10 +171,10 @@ def exponential(x: Node, step: float) -> Value:
 
 
 def small_float(x: Value, least: int, most: int) -> tuple[Node, np.ndarray]:
-    """An int32 between `least` and `most` steps, written with its exponent above its leading bits.
+    """Encodes an int32 between `least` and `most` as a float in an int16: exponent, then mantissa.
 
-    That is an int16 on which a table has as many knots in each octave. With it come the steps that
-    each of its levels stands for, and those of one level more.
+    A table on this code has the same number of knots in every octave. The second result gives the
+    int32 value of each of the 65,536 codes, and of one more for the table's last knot.
     """
     lowest = least.bit_length() - 1
     bits = min(16 - (most.bit_length() - lowest - 1).bit_length(), 13)
@@ -191,7 +197,7 @@ def small_float(x: Value, least: int, most: int) -> tuple[Node, np.ndarray]:
 def of_total(
     x: Value, least: int, most: int, function: Callable[[np.ndarray], np.ndarray], out: QParams
 ) -> Value:
-    """A smooth function of an int32 between `least` and `most` steps, precise at any size."""
+    """Applies a smooth function to an int32 between `least` and `most`, precisely at any size."""
     code, steps = small_float(x, least, most)
     with np.errstate(all="ignore"):
         results = _defined(function(steps[::_SEGMENT] * x.quant.scale))
@@ -200,7 +206,10 @@ def of_total(
 
 
 def without_gap(results: np.ndarray, steps: np.ndarray, out: QParams) -> np.ndarray:
-    """No int32 lies between 0 and 1, so a function of a `small_float` need not jump there."""
+    """Smooths the table of a `small_float` over its unused codes, those for values from 0 to 1.
+
+    No int32 lies between 0 and 1, so the table needs no jump there.
+    """
     results, gap = np.clip(_defined(results), out.low, out.high), np.count_nonzero(steps == 0)
     results[:gap] = np.linspace(results[0], results[gap], gap, endpoint=False)
     return results

@@ -1,4 +1,4 @@
-"""uint8 at a model's edges. The NPU computes in int8, so a table flips the top bit there."""
+"""uint8 inputs and outputs. The NPU computes in int8, so a table flips their top bit."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def as_unsigned(boundaries: Boundaries, edges: Set[Call]) -> Boundaries:
 
 
 def flip_edges(graph: ir.Graph, inputs: Boundaries, outputs: Boundaries) -> ir.Graph:
-    """The graph, reading and writing the bits of a uint8 at each boundary that is unsigned."""
+    """Adds a conversion between uint8 and int8 at each input or output that is unsigned."""
     new = {
         node: _flipped(node)
         for node, boundary in zip(graph.inputs, inputs, strict=True)

@@ -1,4 +1,4 @@
-"""What lowering rules take and give."""
+"""The values that lowering rules take and return, and the error that they raise."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor on the NPU, with the meaning of its levels."""
+    """A tensor on the NPU, with its quantization parameters."""
 
     node: Node
     quant: QParams
@@ -40,7 +40,7 @@ class Value:
         return self.node.dtype
 
     def moved(self, move: Callable[..., Node], *args: object) -> Value:
-        """The result of an IR helper that leaves the meaning of the levels alone."""
+        """Applies an IR op or helper that leaves the scale and the zero point unchanged."""
         return Value(move(self.node, *args), self.quant)
 
     def reshape(self, *shape: int) -> Value:

@@ -20,7 +20,7 @@ from ethosc.lower.value import Unsupported, Value
 
 
 def channels_last(x: Value, dimensions: int) -> Value:
-    """As (batch, *space, channels), whether or not x has a batch axis."""
+    """Reshapes x to (batch, *space, channels), whether or not it has a batch axis."""
     return x.reshape(-1, *x.shape[-dimensions - 1 :]).move_axis(1, -1)
 
 
@@ -29,7 +29,7 @@ def channels_first(x: Value, shape: ir.Shape) -> Value:
 
 
 def _template(ctx: Context, x: Any, weight: Any, bias: Any, groups: int) -> Conv:
-    """A convolution that lacks its spans. `weight` is (outputs, inputs of a group, *kernel)."""
+    """A `Conv` with its spans still unset. `weight` is (outputs, inputs per group, *kernel)."""
     if not isinstance(x, Value) or isinstance(weight, Value) or isinstance(bias, Value):
         raise Unsupported("its weights are computed at run time")
     levels, offsets, requant = weigh(x.quant, ctx.weights or nearest_weights(weight, bias), ctx.out)
@@ -40,7 +40,7 @@ def _template(ctx: Context, x: Any, weight: Any, bias: Any, groups: int) -> Conv
 
 
 def convolve(x: Node, op: Conv, spans: Sequence[Span]) -> Node:
-    """`op` over (batch, *space, channels). Negative padding crops."""
+    """Applies `op` to x, which is (batch, *space, channels). Negative padding crops."""
     spans = list(spans)
     for axis, span in enumerate(spans, 1):
         if min(span.before, span.after) <= -x.shape[axis] + max(-span.before, -span.after, 0):
@@ -59,7 +59,7 @@ def convolve(x: Node, op: Conv, spans: Sequence[Span]) -> Node:
         x, weights = ir.reshape(x, batch, 1, *space, channels), weights[:, None]
         spans.insert(0, Span())
     elif len(spans) == 3:
-        # The planes that each output plane reads become more channels of each group.
+        # For 3-D, the input planes that an output plane reads are stacked as channels of a group.
         depth = spans.pop(0)
         x = ir.pad(x, 1, depth.before, depth.after, op.zero_point)
         planes = [
@@ -102,7 +102,8 @@ def transposed_conv(
 ) -> Value:  # fmt: skip
     """Constant weights; any stride, dilation, groups and output padding.
 
-    The outputs at each position modulo the stride, a phase, are a plain convolution of the input.
+    A phase is the set of outputs whose positions are equal modulo the stride. Each phase is a plain
+    convolution of the input, and the phases are then interleaved.
     """
     if isinstance(weight, np.ndarray):
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
@@ -150,7 +151,10 @@ def convolve_transposed(
 
 
 def _taps(positions: np.ndarray, kernel: int, stride: int, dilation: int) -> tuple[np.ndarray, int]:
-    """For each position, the kernel's tap (or -1) at each of a run of inputs; and the first."""
+    """The kernel tap that each output position applies to each of a run of inputs, or -1 for none.
+
+    Also returns the offset of the first of those inputs.
+    """
     offsets, remainders = np.divmod(positions[:, None] - np.arange(kernel) * dilation, stride)
     rows, used = np.nonzero(remainders == 0)
     reached = offsets[rows, used]

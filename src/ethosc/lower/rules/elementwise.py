@@ -78,7 +78,7 @@ def compare(ctx: Context, a: Operand, b: Operand) -> Value:
     x = a if isinstance(a, Value) else b
     assert isinstance(x, Value)
     if not isinstance(a, Value) or not isinstance(b, Value):
-        # A constant is compared at twice x's range and many times its precision.
+        # A constant is compared in int16, with twice x's range and, for int8, a far finer scale.
         x = convert(x, QParams(2 * x.quant.wide.scale, 0, INT16))
         a, b = (x if isinstance(y, Value) else Value.constant(y, x.quant) for y in (a, b))
     step = min(a.quant.scale, b.quant.scale) / (1 if a.quant.scale == b.quant.scale else 64)
@@ -102,7 +102,7 @@ def as_mask(x: Operand) -> Value:
     aten.__and__.Tensor, aten.__or__.Tensor, aten.__xor__.Tensor,
 )  # fmt: skip
 def logic(ctx: Context, a: Operand, b: Operand, **_: Any) -> Value:
-    """On bool, not on the bits of integers."""
+    """The operands must be bool. Bitwise logic between integer tensors is not supported."""
     name, masks = ctx.op.__name__, (as_mask(a), as_mask(b))
     if "xor" not in name:
         return _joined(ir.Minimum() if "and" in name else ir.Maximum(), *masks, MASK)
@@ -138,7 +138,7 @@ def where(ctx: Context, mask: Operand, a: Operand, b: Operand) -> Value:
 
 @lowers(aten._to_copy.default)
 def cast(ctx: Context, x: Value, **_: Any) -> Value:
-    """Of indices. Other casts are functions of one tensor."""
+    """Casts indices and masks. Other casts are lowered as functions of one tensor."""
     if x.quant is MASK and ctx.quant == INDEX:
         return convert(x, INDEX)
     if x.dtype is not INT32 or ctx.dtype == torch.bool:

@@ -1,7 +1,7 @@
-"""Reads and writes at positions that may be known only at run time.
+"""Gathers and scatters at indices that may be known only at run time.
 
-The U85 has transfers for that. Other chips compare the position with every place, and keep or drop
-each element by a minimum and a maximum, which changes no level.
+The U85 has DMA transfers for these. Other chips compare each index with every position to make a
+mask. They then keep or drop each element with a minimum and a maximum, which is exact.
 """
 
 from __future__ import annotations
@@ -24,10 +24,11 @@ from ethosc.lower.rules.movement import rearrange
 from ethosc.lower.tables import levels
 from ethosc.lower.value import Unsupported, Value
 
-# With masks, every position looks at the whole tensor, and each that is written takes its turn.
+# Limits for chips that use masks. There, each index costs a pass over the whole tensor, and the
+# writes happen one after another.
 MAX_MASKED_ELEMENTS = 1 << 20
 MAX_MASKED_WRITES = 64
-# Shorter rows than this are not worth a transfer each.
+# Rows shorter than this are not worth one DMA transfer each.
 MIN_ROW = 8
 
 
@@ -69,7 +70,7 @@ def gather(ctx: Context, x: Any, dim: int, indices: Any, **kwargs: Any) -> Value
 
 @lowers(aten.index.Tensor, aten.take.default)
 def index(ctx: Context, x: Any, indices: Any) -> Value:
-    """A mask that selects must be constant."""
+    """A boolean mask that is used as an index must be constant."""
     given = [indices] if ctx.op is aten.take.default else indices
     if not any(isinstance(each, Value) for each in given):
         return rearrange(ctx, x, indices)
@@ -81,7 +82,8 @@ def index(ctx: Context, x: Any, indices: Any) -> Value:
 
 @lowers(aten.index_copy.default)
 def index_copy(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value:
-    """Of equal positions, the last wins. On the U55 and U65, at most 64 computed positions."""
+    """If an index repeats, the last write wins.
+    On the U55 and U65, at most 64 indices may be computed."""
     old, new = _alike(ctx, old, new)
     old = old.reshape(*old.shape or (1,))
     dim %= old.rank
@@ -92,7 +94,7 @@ def index_copy(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Va
 
 @lowers(aten.scatter.src)
 def scatter(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value:
-    """On the U55 and U65, at most 64 computed positions along the axis."""
+    """On the U55 and U65, at most 64 indices along the axis may be computed."""
     old, new = (x.reshape(*x.shape or (1,)) for x in _alike(ctx, old, new))
     shape = indices.shape or (1,)
     dim %= old.rank
@@ -106,8 +108,8 @@ def scatter(ctx: Context, old: Any, dim: int, indices: Value, new: Any) -> Value
 
 @lowers(aten.index_put.default)
 def index_put(ctx: Context, old: Any, indices: list[Any], new: Any, accumulate: bool) -> Value:
-    """It accumulates only at constant positions. Through a computed mask, it writes one number.
-    On the U55 and U65, at most 64 computed positions."""
+    """Accumulating needs constant indices. A computed mask can only write a single number.
+    On the U55 and U65, at most 64 indices may be computed."""
     if accumulate:
         raise Unsupported("it accumulates at positions that are computed at run time")
     old, new = _alike(ctx, old, new)
@@ -136,8 +138,10 @@ def _alike(ctx: Context, old: Any, new: Any) -> tuple[Value, Value]:
 
 
 def _valid(indices: Any, size: int, *, wraps: bool = False) -> Node:
-    """The NPU cannot raise an error, and must not stray from the tensor. So a position that is
-    beyond an end becomes that end. If it `wraps`, a negative one first counts from the back."""
+    """Clamps indices to [0, size), since the NPU cannot raise an error for one out of bounds.
+
+    With `wraps`, a negative index first counts from the end.
+    """
     if not isinstance(indices, Value | Node):
         return as_int32(indices % size)
     if wraps:
@@ -150,7 +154,7 @@ def _along(places: Node, rank: int, axis: int) -> Node:
 
 
 def _unrepeated(places: Node, axis: int) -> Node:
-    """Indices that were expanded along another axis name whole rows."""
+    """Undoes any expansion of the indices along other axes, so that each selects a whole row."""
     while (
         (take := places.match(ir.Take))
         and take.op.axis != axis
@@ -161,12 +165,15 @@ def _unrepeated(places: Node, axis: int) -> Node:
 
 
 def _merged(x: Value, indices: Sequence[Any]) -> tuple[Value, int, list[int], Node]:
-    """x with its indexed axes as one, where PyTorch puts them in the result; that axis; the order
-    that x's axes were put in; and the positions along it."""
+    """Merges the indexed axes of x into one, placed where PyTorch puts them in the result.
+
+    Returns the merged tensor, the merged axis, the permutation that was applied to x's axes, and
+    the flat indices along the merged axis.
+    """
     axes = [axis for axis, each in enumerate(indices) if each is not None]
     for each in map(indices.__getitem__, axes):
         if each.quant == MASK if isinstance(each, Value) else each.dtype.kind in "bu":
-            raise Unsupported("how much it selects depends on a mask")
+            raise Unsupported("the size of its result depends on a mask")
     front = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     order = [axis for axis in range(x.rank) if axis not in axes]
     sizes = [x.shape[axis] for axis in order]
@@ -181,8 +188,10 @@ def _merged(x: Value, indices: Sequence[Any]) -> tuple[Value, int, list[int], No
 
 
 def _row_numbers(shape: Shape, axis: int, places: Node) -> tuple[Node, int]:
-    """The places as numbers of rows, when the last axes along which they do not vary are one row;
-    and the length of that."""
+    """Converts indices to row numbers, and returns those with the length of a row.
+
+    A row is made of the trailing axes along which the indices do not vary.
+    """
     lead = max([axis, *(a for a, size in enumerate(places.shape) if size > 1)]) + 1
     numbers = np.arange(math.prod(shape[:lead])).reshape(shape[:lead]).take([0], axis)
     places = times(ir.reshape(places, *places.shape[:lead]), math.prod(shape[axis + 1 : lead]))
@@ -191,7 +200,10 @@ def _row_numbers(shape: Shape, axis: int, places: Node) -> tuple[Node, int]:
 
 
 def _read(ctx: Context, x: Value, axis: int, places: Node) -> Value:
-    """`places` has x's rank, and size 1 along any axis whose elements all take the same ones."""
+    """Gathers along `axis`.
+
+    `places` has x's rank, with size 1 on the axes that it broadcasts over.
+    """
     shape = ir.resized(x.shape, axis, places.shape[axis])
     if not ctx.limits.gather:
         _require_maskable(x, places.shape[axis], MAX_MASKED_ELEMENTS // x.node.size)
@@ -208,7 +220,7 @@ def _read(ctx: Context, x: Value, axis: int, places: Node) -> Value:
 
 
 def _write(ctx: Context, old: Value, axis: int, places: Node, new: Value) -> Value:
-    """`places` is as `_read` takes it, and `new` is as that would return."""
+    """Scatters along `axis`. `places` is as for `_read`, and `new` has the shape of its result."""
     if ctx.limits.gather:
         rows, length = _row_numbers(old.shape, axis, places)
         written = ir.reshape(new.node, -1, length)
@@ -233,8 +245,11 @@ def _require_maskable(x: Value, count: int, most: int) -> None:
 
 
 def _masks(places: Node, axis: int, size: int, dtype: DType) -> tuple[Node, Node]:
-    """The type's highest level at each place along the axis, and its lowest elsewhere; and the
-    opposite."""
+    """Returns a mask and its inverse.
+
+    The mask holds the type's maximum at the indexed positions along `axis`, and its minimum
+    elsewhere.
+    """
     distance = plus(
         places, np.arange(size).reshape(ir.resized((1,) * places.rank, axis, size)), -1, INT8
     )

@@ -24,7 +24,7 @@ _AVG_POOLS = {aten.avg_pool1d.default: 1, aten.avg_pool2d.default: 2, aten.avg_p
 
 
 def _spans(ctx: Context, x: Value, rank: int, kernel: Any, stride: Any, *rest: Any) -> list[Span]:
-    """Padded after by just what the result's size calls for, which covers ceil mode."""
+    """The window of each axis. End padding is derived from the output size, to cover ceil mode."""
     values = (each_axis(value, rank) for value in (kernel, stride or kernel, *rest))
     spans = []
     for size, steps, k, s, d, p in zip(x.shape[-rank:], ctx.shape[-rank:], *values, strict=True):
@@ -33,7 +33,10 @@ def _spans(ctx: Context, x: Value, rank: int, kernel: Any, stride: Any, *rest: A
 
 
 def _tiles(x: Value, spans: Sequence[Span], limit: int) -> tuple[Value, tuple[int, ...]] | None:
-    """x with an axis for each window, and those axes, if large windows tile it without gaps."""
+    """Reshapes x so that pooling becomes a reduction, and returns it with the axes to reduce.
+
+    Returns None unless the windows tile x without overlaps or gaps, at a stride above `limit`.
+    """
     if any(s != Span(s.kernel, s.kernel) for s in spans) or all(s.stride <= limit for s in spans):
         return None
     shape = [x.shape[0]]
@@ -47,7 +50,10 @@ def _tiles(x: Value, spans: Sequence[Span], limit: int) -> tuple[Value, tuple[in
 def _slide(
     x: Value, spans: list[Span], window: Callable[[Value, Span, Span, bool], Value]
 ) -> Value:
-    """`window(x, rows, columns, is_last)` over (batch, *space, channels), depth first in 3-D."""
+    """Applies `window(x, rows, columns, is_last)` to x, which is (batch, *space, channels).
+
+    A 3-D pool takes two passes: one along the depth, and then one over the rows and columns.
+    """
     batch, *space, channels = x.shape
     steps = [span.steps(size) for span, size in zip(spans, space, strict=True)]
     if len(spans) == 3:
@@ -73,7 +79,7 @@ def max_pool(
 
 @lowers(*_AVG_POOLS)
 def avg_pool(ctx: Context, x: Value, kernel: Any, stride: Any, padding: Any, *rest: Any) -> Value:
-    """Summed exactly, and rounded once to the result's own range."""
+    """Each window is summed exactly, and then rounded to the output's scale."""
     rank = _AVG_POOLS[ctx.op]
     spans = _spans(ctx, x, rank, kernel, stride, 1, padding)
     means = ctx.op(torch.ones(1, 1, *x.shape[-rank:]), kernel, stride, padding, *rest).numpy()[0, 0]

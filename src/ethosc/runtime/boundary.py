@@ -1,4 +1,4 @@
-"""From the arrays that people have to the tensors that a program takes."""
+"""Converts the user's arrays to the tensors that a program takes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ethosc.runtime.kernels import dequantize, quantize
 
 
 def as_array(given: ArrayLike, endpoint: Endpoint) -> np.ndarray:
-    """Real numbers in the endpoint's shape. Leading axes of size one may be missing or extra."""
+    """Checks an input and gives it the endpoint's shape. Leading axes of size one are ignored."""
     name, shape = endpoint.port.name, endpoint.tensor.shape
     try:
         array = np.asarray(given)
@@ -33,12 +33,12 @@ def as_array(given: ArrayLike, endpoint: Endpoint) -> np.ndarray:
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """NumPy cannot save or print a bfloat16, and a float32 holds every one."""
+    """Converts bfloat16, which NumPy cannot save or print, to float32 without loss."""
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def convert(array: np.ndarray, endpoint: Endpoint) -> np.ndarray:
-    """Values that the endpoint's tensor can hold: floats are real values, integers are levels."""
+    """Converts to the endpoint's type. Floats are real values, and integers are quantized ones."""
     port, is_real = endpoint.port, endpoint.tensor.dtype.kind not in "iub"
     if port.scale is None:
         return array if is_real else _exactly(array, endpoint)
@@ -52,7 +52,7 @@ def convert(array: np.ndarray, endpoint: Endpoint) -> np.ndarray:
             f"input {port.name!r} holds {array.dtype.name}; "
             f"give real values as floats, or quantized ones as {port.dtype}"
         )
-    # The program's own quantizing turns these floats back into the same levels.
+    # The program quantizes these floats back to the same integers.
     return dequantize(array, port.scale, port.zero_point) if is_real else array
 
 

@@ -12,7 +12,7 @@ from ethosc.sim import Simulator
 
 
 def invoke(simulator: Simulator, arguments: Sequence[np.ndarray]) -> None:
-    """On the memory of the inputs and then the outputs, which is given in stored order."""
+    """Runs the delegate. `arguments` are the input and then the output buffers, in memory order."""
     check_binding(simulator.payload, arguments)
     count = len(simulator.payload.inputs)
     for target, result in zip(arguments[count:], simulator.run(arguments[:count]), strict=True):

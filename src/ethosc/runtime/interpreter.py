@@ -1,4 +1,4 @@
-"""A program's memory laid out as on the device, and its steps run in order."""
+"""Lays out a program's memory as on the device, and runs its steps in order."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ MAX_TENSOR_MEMORY = 512 << 20
 MAX_REPEATED_STEPS = 100_000
 _KERNEL_ERRORS = TypeError, ValueError, AttributeError, LookupError, OverflowError, RuntimeError
 
-# What ExecuTorch makes the loops of `map` and `scan` from.
+# The scalar operators from which ExecuTorch builds the loops of `map` and `scan`.
 _COUNTERS: dict[str, Callable[[Any, Any], Any]] = {
     "aten::sym_size": lambda tensor, axis: tensor.shape[axis],
     "executorch_prim::add": lambda x, y: int(x) + int(y),
     "executorch_prim::sub": lambda x, y: int(x) - int(y),
     "executorch_prim::eq": lambda x, y: int(x) == int(y),
 }
-"""These give their last argument a new number."""
+"""Each one's result becomes the value of its last argument."""
 _COPY_ROW = "executorch_prim::et_copy_index"
 
 
@@ -43,7 +43,7 @@ class Interpreter:
         self._is_fresh = True
         self._tflite = _tflite_operators(program, self._memory)
         self._simulator = functools.cache(Simulator)
-        # By value: the index of the one that it now stands for, and a counter's latest number.
+        # Keyed by value index: the value that a Move aliased it to, and a counter's current value.
         self._moved: dict[int, int] = {}
         self._numbers: dict[int, Any] = {}
         for call in program.npu_calls:
@@ -53,7 +53,7 @@ class Interpreter:
         self.reset()
 
     def reset(self) -> None:
-        """As when it was loaded. Planned tensors overlap, so first values go in last."""
+        """Restores the state at load. Tensors overlap, so initial values are written last."""
         self._moved, self._numbers, self._is_fresh = {}, {}, True
         if self._tflite:
             self._tflite.reset()
@@ -82,9 +82,9 @@ class Interpreter:
         return memory
 
     def logical(self, index: int) -> np.ndarray:
-        """The same, in PyTorch's shape."""
+        """A view of a tensor's memory, in PyTorch's axis order."""
         stored, order = self.stored(index), self._tensor(index).dim_order
-        # A detector's file gives its outputs no axes, and the kernel then does.
+        # A detector's outputs have no shape in the file, because their kernel sets it.
         return stored.transpose(np.argsort(order).tolist()) if order else stored
 
     def run(self) -> None:
@@ -110,7 +110,7 @@ class Interpreter:
         raise SimulationError(f"the program's loops go on for over {MAX_REPEATED_STEPS:,} steps")
 
     def _run_in_arena(self, call: NpuCall, later: Sequence[Instruction]) -> None:
-        """TFLite Micro copies nothing. Several calls may each write a part of one tensor."""
+        """Runs in place, as TFLite Micro does. Several calls may each write part of one tensor."""
         payload = call.payload
         rewritten = {i for x in later if isinstance(x, NpuCall) for i in _written_by(x)}
         pairs = zip(payload.outputs, _written_by(call), strict=True)
@@ -133,7 +133,7 @@ class Interpreter:
             with np.errstate(all="ignore"):
                 result = self._kernels[step.operator, step.overload](arguments)
         except _KERNEL_ERRORS as error:
-            # The arguments come from the file and its inputs. The kernel judges whether they fit.
+            # The arguments come from the user's file and inputs, so this is an input error.
             reason = summary(error)
             raise InputError(f"{step.operator} is called with bad arguments: {reason}") from error
         if step.operator in _COUNTERS:

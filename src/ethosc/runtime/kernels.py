@@ -15,7 +15,7 @@ from ethosc.formats import pte_endpoints as operators
 
 
 def quantize(x: np.ndarray, scale: float, zero_point: int, low: int, high: int) -> np.ndarray:
-    # ExecuTorch multiplies by a float32 reciprocal. A division would round some values otherwise.
+    # ExecuTorch multiplies by a float32 reciprocal. Dividing would round some values differently.
     with np.errstate(over="ignore"):
         scaled = x.astype(np.float32) * (np.float32(1) / np.float32(scale))
     return np.clip(np.rint(scaled.astype(np.float64)) + zero_point, low, high).astype(np.int64)
@@ -52,7 +52,7 @@ def _copy_in_place(target: np.ndarray, source: np.ndarray, *_: Any) -> np.ndarra
 
 
 def find(operator: str, overload: str) -> Callable[..., np.ndarray] | None:
-    """Other overloads mean something else: `view_copy.dtype_out` reinterprets bits."""
+    """Matches only the usual overloads. Others differ: `view_copy.dtype_out` reinterprets bits."""
     is_usual = overload in ("", "default", "out", "dim_out", "dims_out")
     return _KERNELS.get(operator) if is_usual else None
 

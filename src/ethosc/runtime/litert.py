@@ -52,7 +52,7 @@ class _Worker:
 
 @functools.cache
 def _worker(process: int) -> _Worker:
-    """A forked process gets one of its own."""
+    """Cached by process ID, so that a forked process starts its own worker."""
     return _Worker()
 
 
@@ -60,19 +60,19 @@ class LiteRtModel:
     """One model, whose state carries over from call to call."""
 
     def __init__(self, model: bytes, *, keeps_all: bool = False) -> None:
-        """If it `keeps_all`, any tensor can be asked for, and not only outputs and variables."""
+        """With `keeps_all`, any tensor can be read after a run, not only outputs and variables."""
         self._worker = _worker(os.getpid())
         self._key = next(self._worker.keys)
         self._worker.call("load", self._key, model, keeps_all)
         weakref.finalize(self, self._worker.finished.append, self._key)
 
     def run(self, given: Mapping[int, np.ndarray], wanted: Sequence[int]) -> list[np.ndarray]:
-        """Tensors go by their indices."""
+        """Runs the model. `given` and `wanted` identify tensors by index."""
         held = self.held(given, wanted)
         if missing := [index for index in wanted if index not in held]:
             raise LiteRtError(f"LiteRT cannot run it: tensor {missing[0]} has no value")
         return [held[index] for index in wanted]
 
     def held(self, given: Mapping[int, np.ndarray], wanted: Sequence[int]) -> dict[int, np.ndarray]:
-        """Runs it, and gives those of `wanted` that have a value. A loop may leave some out."""
+        """Like `run`, but omits the tensors that have no value, as can happen with a loop."""
         return self._worker.call("run", self._key, dict(given), list(wanted))

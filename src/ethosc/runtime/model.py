@@ -1,4 +1,4 @@
-"""A loaded file, which takes and returns the arrays that people have."""
+"""Loads a compiled file and runs it on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def simulate(source: ModelFile, inputs: Sequence[ArrayLike]) -> list[np.ndarray]
 
 
 def read_program(source: ModelFile) -> Program:
-    """Read either format, which is told by the content and not by the suffix."""
+    """Read a .pte or a .tflite. The format is detected from the content, not the suffix."""
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source))
     if not isinstance(source, str | os.PathLike):
@@ -77,9 +77,9 @@ class LoadedModel:
         self.reset()
 
     def reset(self) -> None:
-        """Puts the model's own state back to its first value."""
+        """Resets the model's own state to its initial value."""
         self._interpreter.reset()
-        # State is kept outside the arena, where its inputs may lie over the last call's outputs.
+        # State is kept outside the arena, because new inputs may overwrite the last outputs there.
         self._held = [initial for *_, initial in self._state]
 
     @_within_memory()
@@ -87,8 +87,8 @@ class LoadedModel:
         """Arrays go in and come out in PyTorch's shape, whatever their layout on the device.
 
         A float input is a real value, and is quantized. An integer input of the stored type is
-        passed through. A .pte's outputs are as the program returns them. A .tflite's follow its
-        inputs: real values in float32 if a quantized input was given as floats, else as stored.
+        passed through. A .pte's outputs are as the program returns them. A .tflite's outputs are
+        dequantized to float32 if a quantized input was given as floats, and otherwise as stored.
         """
         given_reals = self._set(inputs)
         self._invoke()
@@ -136,7 +136,7 @@ class LoadedModel:
 
 
 def _tied_state(program: Program) -> list[tuple[Endpoint, Endpoint, bytes]]:
-    """A .tflite shows its own state as inputs and outputs. A .pte keeps it in mutable buffers."""
+    """The input, output and initial value of each state of a .tflite. A .pte uses buffers."""
     metadata = program.metadata
     if program.container != ".tflite" or metadata is None:
         return []

@@ -17,7 +17,7 @@ class CpuOperators:
     """Resource variables are kept here. Every other operator runs alone in LiteRT."""
 
     def __init__(self, content: bytes, stored: dict[int, np.ndarray]) -> None:
-        """`stored` holds the main graph's tensors, but for the constants."""
+        """`stored` holds the main graph's tensors, except the constants."""
         self._model, self._stored = tflite_model.unpack(content), stored
         self._variables: dict[Any, np.ndarray] = {}
         self._handles: dict[tuple[int, int], Any] = {}

@@ -1,4 +1,4 @@
-"""Any other CPU operator of a .pte, run by the kernel that PyTorch or ExecuTorch registers for it.
+"""Runs the CPU operators that kernels.py lacks, with PyTorch's or ExecuTorch's own kernels.
 
 Only this module of the runtime imports torch, and it is loaded only for a file that needs it.
 """
@@ -33,7 +33,7 @@ _ENUMS: dict[str, dict[int, Any]] = {
 def find(operator: str, overload: str) -> Callable[[Sequence[Any]], None] | None:
     """A function of the call's arguments, with tensors as arrays, that writes its results.
 
-    A .pte's operators all write to an argument, so nothing else is found, whatever a file names.
+    Every operator in a valid .pte writes to an argument, so any other operator gives None.
     """
     namespace, _, name = operator.partition("::")
     if operator in _REFUSED or not f"{namespace}{name}{overload}".isidentifier():
@@ -54,7 +54,7 @@ def _call(op: Any, arguments: Sequence[Any]) -> None:
     for parameter, given in zip(parameters, arguments[: len(parameters)], strict=True):
         value = _converted(given, str(parameter.real_type))
         if parameter.is_out:
-            # ExecuTorch may plan a result over an argument, which PyTorch refuses.
+            # ExecuTorch may let an output overlap an input, which PyTorch rejects.
             planned, value = value, torch_private.map_tensors(_fresh, value)
             results += zip(*map(torch_private.leaves, (planned, value)), strict=True)
         if parameter.kwarg_only:
@@ -76,7 +76,7 @@ def _converted(value: Any, kind: str) -> Any:
     if isinstance(value, list):
         return [_converted(item, kind) for item in value]
     if isinstance(value, np.ndarray):
-        # torch does not know NumPy's bfloat16, so that goes by way of its bits.
+        # torch cannot convert NumPy's bfloat16, so reinterpret it as integers first.
         bits = value.view(f"i{value.itemsize}") if value.dtype.kind == "V" else value
         return torch.from_numpy(bits).view(getattr(torch, value.dtype.name))
     names = _ENUMS.get(kind.removeprefix("Optional[").removesuffix("]"))

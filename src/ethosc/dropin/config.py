@@ -1,4 +1,4 @@
-"""Quantization settings. They are ExecuTorch's own, and get ethosc's observers when used."""
+"""Quantization configs. They are ExecuTorch's own, and the quantizer swaps in its observers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ethosc.quantize.plan import RangeSpec
 
 __all__ = ["QuantizationConfig"]
 
-# What ExecuTorch's configs use. They put a floor under scales, so ours stand in.
+# The observers of ExecuTorch's configs. They enforce a minimum scale, so ethosc replaces them.
 _REPLACED = (pt2e.HistogramObserver, pt2e.FusedMovingAvgObsFakeQuantize, pt2e.FakeQuantize)
 _INT8_FLOOR, _INT16_FLOOR = 2**-16, 2**-12
 
@@ -88,7 +88,7 @@ def _checked(config: Any) -> Any:
 
 
 def require_config(config: Any) -> Any:
-    """None means float."""
+    """Checks a config and returns it. None is allowed, and means float."""
     if config is None:
         return None
     if not all(hasattr(config, x) for x in ("input_activation", "output_activation", "weight")):
@@ -101,13 +101,13 @@ def require_config(config: Any) -> Any:
 
 
 def activation_of(config: Any, *, written: bool) -> Any:
-    """The spec for what a layer writes, or for what it reads."""
+    """The spec of a layer's output if `written`, and otherwise of its input."""
     read, result = config.input_activation, config.output_activation
     return (result or read) if written else (read or result)
 
 
 def activation_spec(spec: Any, need: RangeSpec) -> Any:
-    """An observer of the user's own choice is kept, unless the tensor must be wider."""
+    """Swaps in ethosc's observer. A custom one is kept, unless the tensor must become int16."""
     if need.wide and spec.dtype != torch.int16:
         dtype, low, high = torch.int16, -32767, 32767
     elif _observer(spec)[0] in _REPLACED:
@@ -125,14 +125,14 @@ def activation_spec(spec: Any, need: RangeSpec) -> Any:
 
 
 def weight_spec(config: Any, axis: int | None) -> Any:
-    """`axis` is that of the output channels, or None if they do not have one of their own."""
+    """`axis` is the output channel axis, or None if no single axis indexes the output channels."""
     spec = config.weight
     usual = (pt2e.PerChannelMinMaxObserver, pt2e.MinMaxObserver, pt2e.FakeQuantize)
     if spec is None or _observer(spec)[0] not in usual:
         return replace(spec, ch_axis=axis or 0) if isinstance(spec, QuantizationSpec) else spec
     per_channel = spec.qscheme == torch.per_channel_symmetric and axis is not None
     if is_qat(spec):
-        # With a constant of 1, the range follows the weights exactly.
+        # With an averaging constant of 1, the range follows the weights exactly.
         kind = (
             pt2e.MovingAveragePerChannelMinMaxObserver
             if per_channel

@@ -1,4 +1,4 @@
-"""Which of the model's own ops went where, for ExecuTorch's log and its tools."""
+"""Tracks which of the model's ops were delegated or rejected, for ExecuTorch's log and tools."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ethosc.ir import postorder
 from ethosc.pipeline.regions import Plan
 from ethosc.report import Report
 
-# ExecuTorch's partitioner shows these to a check whole.
+# ExecuTorch's partitioner passes these ops to the user's checks without decomposing them.
 _KEPT_WHOLE = [
     aten.linear.default,
     aten.hardsigmoid.default,
@@ -26,7 +26,7 @@ _KEPT_WHOLE = [
 
 
 def delegated_ops(plan: Plan) -> list[list[Scope]]:
-    """For each delegate, in the order that they run."""
+    """The model's ops in each delegate, in execution order."""
     found = []
     for region in plan.regions:
         outside = {x.call for x in region.region.inputs}
@@ -54,7 +54,7 @@ def log_lines(ops: Sequence[Sequence[Scope]], report: Report) -> Iterator[str]:
 
 
 def rejected_ops(program: ExportedProgram, checks: Sequence[Any]) -> dict[str, str]:
-    """By node, the name of the check that refuses any of the edge ops that it would become."""
+    """Maps each node to the name of a check that rejects one of the edge ops that it becomes."""
     if not checks:
         return {}
     program = copy.deepcopy(program)

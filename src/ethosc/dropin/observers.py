@@ -1,4 +1,4 @@
-"""torchao observers that put no floor under a scale, and that know a mask from a value."""
+"""torchao observers with no minimum scale, whose ranges are not stretched by attention masks."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ SMALLEST_SCALE = 2.0**-60
 
 
 class RangeObserver(ObserverBase):  # type: ignore[misc]
-    """For calibration: the ranges that `ethosc.compile` would consider."""
+    """The calibration observer. It chooses ranges from a histogram, as `ethosc.compile` does."""
 
     def __init__(
         self, dtype: torch.dtype, quant_min: int, quant_max: int, qscheme: torch.qscheme,
@@ -40,7 +40,7 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
             )
             warnings.warn(message, CompileWarning, stacklevel=1)
         dtype = INT16 if self.dtype == torch.int16 else INT8
-        # An observer cannot see the model's error, so it takes a middling share.
+        # An observer cannot see the model's error, so it uses a fixed, moderate headroom.
         headroom = 0.7 if self.batches >= 2 * MIN_SAMPLES else None
         quant = self.range.choose(dtype, clip=self.clip, headroom=headroom)
         steps = self.quant_max - self.quant_min

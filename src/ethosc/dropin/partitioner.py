@@ -55,7 +55,7 @@ class EthosUPartitioner(Partitioner):  # type: ignore[misc]
         self.compile_spec, self.additional_checks = compile_spec, additional_checks
         self.tosa_spec = compile_spec.tosa_spec
         self.reports: list[Report] = []
-        """One for each method that has been lowered."""
+        """One report for each method that has been lowered."""
         self._unfinished = 0
         self._state: dict[str, TensorSpec] = {}
 
@@ -116,7 +116,7 @@ class EthosUPartitioner(Partitioner):  # type: ignore[misc]
         return PartitionResult(exported_program, {})
 
     def _shared(self, signature: Signature) -> Iterator[str]:
-        """ExecuTorch can give the methods of one program the same memory for a buffer."""
+        """Warns if methods quantize a state differently, since ExecuTorch may share its buffer."""
         if not self._unfinished:
             self._state.clear()
         for spec in (signature.inputs[tie.input] for tie in signature.own_state):
@@ -128,7 +128,7 @@ class EthosUPartitioner(Partitioner):  # type: ignore[misc]
 
 
 def _with_unsigned_edges(signature: Signature, program: ExportedProgram) -> Signature:
-    """Inputs that the program first quantizes to uint8, and outputs that it last held so."""
+    """Marks the inputs that are quantized to uint8, and the outputs dequantized from uint8."""
 
     def is_unsigned(node: Any, op: Any) -> bool:
         return getattr(node, "target", None) is op and node.args[-1] == torch.uint8
@@ -147,7 +147,7 @@ def _with_unsigned_edges(signature: Signature, program: ExportedProgram) -> Sign
 
 
 def _with_reasons(report: Report, model: Model, rejected: Mapping[str, str]) -> Report:
-    """Lowering knows only that these ops were to be left out, and not who said so."""
+    """Names the check that rejected each op. Lowering knows only that the op stays on the CPU."""
     scopes = (call.scope for call in model.calls if call.scope and call.scope.node in rejected)
     reasons = {place(x.origin): f"the check {rejected[x.node]} rejected it" for x in scopes}
     fallbacks = (replace(x, reason=reasons.get(x.place, x.reason)) for x in report.fallbacks)

@@ -1,8 +1,8 @@
-"""Watches outputs and state during calibration, and speaks up when the model is converted.
+"""Records outputs and state during calibration, and warns of rounding error at conversion.
 
 The partitioner sees only the quantized program, which does not show what rounding has cost. A
-probe sits just before a tensor's observer. torchao takes it for another observer, and has it
-convert itself.
+probe sits just before a tensor's observer. torchao treats it as another observer, and calls its
+`convert` method.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Probe(ObserverBase):  # type: ignore[misc]
         """A probe chooses no range."""
 
     def convert(self, model: fx.GraphModule, node: fx.Node) -> None:
-        """Leaves what it found on the nodes, where it survives export, and removes itself."""
+        """Stores the warnings in node metadata, which survives export, and removes the probe."""
         (watched,) = node.all_input_nodes
         reader = next(iter(node.users))
         observer = model.get_submodule(str(reader.target)) if reader.op == "call_module" else None
@@ -79,14 +79,14 @@ class Probe(ObserverBase):  # type: ignore[misc]
         for message in found:
             warnings.warn(message, CompileWarning, stacklevel=1)
         if found:
-            # Any one node may yet be folded away, so all of them hold the findings.
+            # Any node may be folded away later, so every node gets a copy.
             for holder in (x for x in model.graph.nodes if x.op == "call_function"):
                 custom = holder.meta.get("custom", {})
                 holder.meta["custom"] = {**custom, _KEY: [*custom.get(_KEY, ()), *found]}
 
 
 class OutputProbe(Probe):
-    """Keeps a seeded draw of an output's values, to see what its one range does to them."""
+    """Keeps a seeded random sample of an output's values, to measure their quantization error."""
 
     def __init__(self, name: str, output: Call, *, recent: bool) -> None:
         """With `recent`, new values push out old ones, since training changes them."""
@@ -126,7 +126,7 @@ class OutputProbe(Probe):
 
 
 class StateProbe(Probe):
-    """Reads a buffer that the model writes. Converting undoes what calibration did to it."""
+    """Measures how much a state buffer changes per step. Conversion restores its initial value."""
 
     def __init__(self, name: str, initial: Tensor) -> None:
         super().__init__()
@@ -173,7 +173,7 @@ def _collapsed(mask: np.ndarray) -> np.ndarray:
 
 
 def _fitted(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """None fits if the parts were joined along an axis whose size has changed."""
+    """Broadcasts the masks to `shape`. Returns none if the concatenated axis has changed size."""
     with contextlib.suppress(ValueError):
         return {name: np.broadcast_to(mask, shape) for name, mask in parts.items()}
     return {}

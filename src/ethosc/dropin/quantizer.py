@@ -47,7 +47,7 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
         return getattr(self.compile_spec, "tosa_spec", None)
 
     def add_quantizer(self, quantizer: Any) -> Self:
-        """It annotates the graph first, and what it decides is kept."""
+        """Adds a quantizer that annotates the graph first. Its annotations take precedence."""
         if not isinstance(quantizer, Quantizer):
             raise InputError(f"expected a torchao Quantizer, not {quantizer!r}")
         if hasattr(quantizer, "node_finder"):
@@ -57,7 +57,7 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
 
     @torch_private.without_autocast()
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
-        """Opens up the ops whose inner values need ranges. No parameter is folded away."""
+        """Decomposes the ops whose intermediate values need ranges. Parameters are not folded."""
         if self._quantizes_nothing and not self._others:
             raise InputError("the quantizer has nothing to quantize: call set_global(config) first")
         self._select_nodes(model)
@@ -153,13 +153,13 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
         leaders: dict[Hashable, Call] = {}
         specs: dict[Call, Any] = {}
         for call, need in needs.items():
-            # Without the curve to judge by, clipping what a table reads is a gamble.
+            # An observer cannot see a lookup table's function, so it must not clip its input.
             whole = need.whole_range or call in structure.sources
             need = replace(need, whole_range=whole, wide=need.wide and call not in fixed)
             leader = call if call in fixed else leaders.setdefault(groups[call], call)
             spec = configs.activation_spec(fixed.get(call, chosen[call]), need)
             specs[call] = spec if leader is call else leader
-        # The partitioner knows an unsigned edge by the op that is right beside it.
+        # The partitioner detects a uint8 input or output from the adjacent (de)quantize op.
         unsigned = (x for x, spec in edges.items() if spec.dtype == torch.uint8)
         return {x: owner[x] for x in unsigned} | specs
 
@@ -175,7 +175,7 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
         return chosen
 
     def _edge_specs(self, rewriter: Rewriter) -> dict[Call, Any]:
-        """State is no edge."""
+        """Quantization specs for the model's inputs and outputs, excluding state tensors."""
         inputs = zip(rewriter.model.inputs, self._by_input, strict=False)
         specs = {x: configs.activation_of(config, written=False) for x, config in inputs if config}
         if config := self._for_outputs:
@@ -185,7 +185,7 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
 
 
 def _watched(rewriter: Rewriter, specs: Mapping[Call, Any]) -> dict[Call, str]:
-    """The calls in whose ranges the outputs are stored, with the outputs' names."""
+    """Maps the call that sets each output's range to the output's name."""
     owner = range_owners(Structure(rewriter.model))
     outputs = {
         owner.get(x): output_name(i) for i, x in enumerate(rewriter.results) if isinstance(x, Call)

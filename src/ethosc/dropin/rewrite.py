@@ -25,7 +25,7 @@ from ethosc.importers.torch.specs import shape_of
 
 
 class _Fixed(Exception):
-    """The graph does not follow the batch size in a way that can be written down."""
+    """The graph's sizes cannot be written as linear functions of the batch size."""
 
 
 def _examples(module: fx.GraphModule) -> list[Any]:
@@ -37,7 +37,7 @@ def _examples(module: fx.GraphModule) -> list[Any]:
 
 
 def functional(module: fx.GraphModule) -> fx.GraphModule:
-    """With no op in place, but that it ends by overwriting its own copy of any state."""
+    """Removes in-place ops, except for final writes to the module's own copies of its state."""
     if not mutation.needs_functionalizing(module) and not mutation.state_attributes(module):
         return module
     args, kwargs = torch_private.arguments_of(module, _examples(module))
@@ -85,7 +85,7 @@ class Rewriter:
         return list(zip(self.state, self.model.outputs[len(self.results) :], strict=True))
 
     def _batch_axes(self) -> tuple[int, list[list[int]]]:
-        """The batch size, which is the first dynamic size or else axis 0, and where it is."""
+        """The batch size (the first dynamic size, or else axis 0), and its axes in each input."""
         shapes = [node.meta["val"].shape for node in self._placeholders]
         if dynamic := [n for shape in shapes for n in shape if not isinstance(n, int)]:
             axes = [[i for i, n in enumerate(s) if str(n) == str(dynamic[0])] for s in shapes]
@@ -148,7 +148,7 @@ class Rewriter:
             results = _zip_leaves(argument, self.model.outputs, other.outputs)
             count = len(results) - len(self.state)
             for held, new in zip(self.state, results[count:], strict=True):
-                # Training must not reach back into the step before.
+                # Gradients must not flow back into the previous step.
                 detached = graph.call_function(aten.detach.default, (new,))
                 graph.call_function(aten.copy_.default, (nodes[held], detached))
             output.args = (results[:count],)
@@ -196,7 +196,7 @@ class Rewriter:
 
 
 def _one_row(x: Tensor, other: Tensor) -> Tensor:
-    """x with one position along each axis where its size differs from the other's."""
+    """Slices `x` to length 1 along each axis where its size differs from that of `other`."""
     return x[tuple(slice(None if a == b else 1) for a, b in zip(x.shape, other.shape, strict=True))]
 
 

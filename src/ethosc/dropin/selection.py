@@ -27,7 +27,8 @@ class _Selector:
 class Selection:
     """In every setter, a config of None leaves that part of the model in float.
 
-    Among modules, a name beats a type and the innermost wins. Otherwise the latest setting does.
+    A module's name takes precedence over its type, and an inner module over an outer one. In any
+    other conflict, the latest setting wins.
     """
 
     def __init__(self) -> None:
@@ -63,7 +64,7 @@ class Selection:
         return self._set_nodes("target", node_target, quantization_config)
 
     def set_node_name(self, node_name: Any, quantization_config: Any) -> Self:
-        """By the names in the graph that is given to `prepare_pt2e`."""
+        """For a node, by its name in the graph that is given to `prepare_pt2e`."""
         return self._set_nodes("name", node_name, quantization_config)
 
     def set_node_finder(self, quantization_config: Any, node_finder: Any) -> Self:
@@ -106,7 +107,7 @@ class Selection:
         return not any((self.global_config, *self._by_module.values(), *selected))
 
     def _select_nodes(self, model: fx.GraphModule) -> None:
-        """In the graph as the user knows it, before it is rewritten."""
+        """Applies the node selectors to the user's original graph, before it is rewritten."""
         graphs = [module for module in model.modules() if isinstance(module, fx.GraphModule)]
         chosen: dict[fx.Node, _Selector] = {}
         for selector in self._selectors:
@@ -127,7 +128,7 @@ class Selection:
             _warn_unmatched(name, "module")
 
     def _is_chosen(self, call: Call) -> bool:
-        """Whether any setting but the global one is for this call."""
+        """Whether a setting other than the global one applies to this call."""
         by_module = setting_for(call, dict.fromkeys(self._by_module, True), False)
         return by_module or (call.scope is not None and call.scope.node in self._by_node)
 

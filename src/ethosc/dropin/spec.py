@@ -34,7 +34,7 @@ class EthosUCompileSpec(stock.EthosUCompileSpec):  # type: ignore[misc]
         *,
         max_scratch_size: int | None = None,
     ) -> None:
-        """`extra_flags` are Vela's. An arena size or a strategy among them is not tuned."""
+        """`extra_flags` go to Vela. An arena size or a strategy given there is not tuned."""
         named, flags = _split([extra_flags] if isinstance(extra_flags, str) else extra_flags or ())
         flags += [f"--config={path}" for path in named["--config"]]
         config = os.fspath(config_ini or "Arm/vela.ini")
@@ -52,7 +52,7 @@ class EthosUCompileSpec(stock.EthosUCompileSpec):  # type: ignore[misc]
 
 
 def options_of(spec: Any) -> Options:
-    """From this class or from ExecuTorch's, as the spec is now."""
+    """The compile options for the current settings of an ethosc or ExecuTorch spec."""
     if not isinstance(spec, stock.EthosUCompileSpec):
         raise InputError(f"expected an EthosUCompileSpec, not {spec!r}")
     placements = spec.external_block_placements
@@ -93,7 +93,7 @@ def _split(flags: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The values of the flags that describe the target, and the other flags."""
     named: dict[str, list[str]] = {flag: [] for flag in _TARGET_FLAGS}
     others = []
-    # A value may be a word of its own, and a path may have spaces or backslashes.
+    # A value may be a separate list item, and a path may contain spaces or backslashes.
     for flag in filter(None, re.split(r"\s+(?=--)", " ".join(flags).strip())):
         name, *value = re.split(r"[=\s]+", flag, maxsplit=1)
         if name in named and value:

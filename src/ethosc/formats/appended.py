@@ -10,8 +10,8 @@ from ethosc.formats.files import MAX_FILE_BYTES
 
 
 def with_archive_of(original: bytes, model: bytes) -> bytes:
-    """`model`, followed by the files that follow `original`. A zip's offsets count from the start
-    of the whole file, so the archive is written anew."""
+    """Appends the archive of `original` to `model`. A zip's offsets count from the start of the
+    whole file, so the archive is rewritten rather than copied."""
     if not zipfile.is_zipfile(io.BytesIO(original)):
         return model
     result = io.BytesIO(model)

@@ -48,7 +48,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_inputs(path: Path, names: Sequence[str]) -> list[np.ndarray]:
-    """The arrays of a file or a pipe: in the order of `names` if it has just those."""
+    """Reads the arrays of a file or a pipe, in the order of `names` if its keys match them."""
     data = read_bounded(path)
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         with parsing(path):
@@ -80,7 +80,7 @@ def _members(archive: zipfile.ZipFile, path: Path) -> dict[str, np.ndarray]:
 
 
 def _map_stream(stream: IO[bytes], where: str) -> np.ndarray:
-    """numpy.load would hold the whole array in memory. A nameless file can be mapped."""
+    """Copies the stream to a temporary file and maps it. numpy.load would read it all into RAM."""
     with tempfile.TemporaryFile() as file:
         shutil.copyfileobj(stream, file)
         file.seek(0)
@@ -103,7 +103,7 @@ def _map_array(file: IO[bytes], where: str) -> np.ndarray:
 
 
 def require_holds(path: Path, count: int) -> None:
-    """Check that `write` can put so many arrays in a file of this name."""
+    """Check that `write` can put `count` arrays in a file of this name."""
     suffix = path.suffix.lower()
     if suffix != ".npz" and (suffix, count) != (".npy", 1):
         wanted = ".npz or .npy" if count == 1 else f".npz, to hold {count} outputs"

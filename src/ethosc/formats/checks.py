@@ -33,7 +33,7 @@ def check_file(path: Path, limit: int) -> bytes:
 
 
 def open_archive(path: Path, limit: int, file: IO[bytes] | None = None) -> zipfile.ZipFile:
-    """Open a zip file whose members, unpacked, are within `limit`. `file` stands for `path`."""
+    """Open a zip file that unpacks to at most `limit` bytes, from `file` if that is given."""
     try:
         archive = zipfile.ZipFile(file or path)
     except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
@@ -59,7 +59,7 @@ def _check_size(path: Path, size: int, limit: int) -> None:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """The parsers meet damage with exceptions of many types."""
+    """Turns the many exception types that parsers raise for a damaged file into InputError."""
     try:
         yield
     except InputError:

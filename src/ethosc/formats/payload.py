@@ -31,7 +31,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Payload:
-    """A command stream with its constants (region 0) and its needs for scratch (1 and 2)."""
+    """A command stream with its constants (region 0) and its scratch sizes (regions 1 and 2)."""
 
     commands: bytes
     weights: bytes

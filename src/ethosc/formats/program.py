@@ -1,4 +1,4 @@
-"""What a .pte or a .tflite asks of a device runtime: values, and steps that act on them."""
+"""A parsed .pte or .tflite, as a list of values and the steps that a runtime runs on them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class PlannedTensor:
 
 
 EValue = PlannedTensor | bool | int | float | str | tuple[int, ...] | list[float] | None
-"""A tuple holds the indices of other values, with -1 for None. A list holds its own."""
+"""A tuple holds the indices of other values, with -1 for None. A list holds literals."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class CpuCall:
     """Indices of values. The result comes last."""
     overload: str = ""
     position: int = 0
-    """Among the operators of a .tflite's main graph."""
+    """Its index among the operators of a .tflite's main graph."""
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,19 @@ class NpuCall:
     base: int = 0
     """Where its scratch starts in a .tflite's arena."""
     is_initial: bool = False
-    """It runs only in the first call after a reset."""
+    """Whether it runs only in the first inference after a reset."""
 
 
 @dataclass(frozen=True)
 class Move:
-    """From here on, the second value stands for the first."""
+    """Makes the second value an alias of the first."""
 
     arguments: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Jump:
-    """To the step at `destination`, if its one argument is false."""
+    """Jumps to the step at `destination` if its argument is false."""
 
     arguments: tuple[int]
     destination: int
@@ -97,9 +97,9 @@ class Endpoint:
 
     value: int
     tensor: PlannedTensor
-    """As the application sees it."""
+    """The tensor that the application reads or writes."""
     port: Port
-    """Its name, and the integers that stand for it on the NPU's side."""
+    """Its name, and its type and quantization on the NPU."""
 
     def __post_init__(self) -> None:
         scale = self.port.scale
@@ -122,7 +122,7 @@ class Program:
     outputs: tuple[Endpoint, ...]
     arena_sizes: tuple[int, ...] = ()
     content: bytes = b""
-    """A .tflite itself, from which its CPU operators run."""
+    """The bytes of a .tflite, which are needed to run its CPU operators."""
 
     @property
     def npu_calls(self) -> list[NpuCall]:
@@ -134,7 +134,7 @@ class Program:
 
     @property
     def metadata(self) -> Metadata | None:
-        """What is said of the whole model is the same in each delegate's record."""
+        """The first delegate's metadata. Its model-wide fields are the same in every delegate."""
         return next((call.metadata for call in self.npu_calls if call.metadata), None)
 
     def takes_pixels(self, given: Endpoint) -> bool:
@@ -145,7 +145,7 @@ class Program:
         if tensor.dtype.name != metadata.pixel_type:
             return False
         if self.container == ".tflite":
-            # It lacks unused inputs, so its positions are not the model's.
+            # A .tflite omits unused inputs, so its input indices may differ from the model's.
             is_state = any(tie.input == given.port.name for tie in metadata.state)
             return not is_state and min(tensor.shape[1], tensor.shape[3]) <= 4
         return self.inputs.index(given) in metadata.images

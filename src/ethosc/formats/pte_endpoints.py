@@ -1,6 +1,6 @@
 """Finding the name and quantization of a .pte's inputs and outputs.
 
-A .pte records neither. They are found on the way from each to the delegate that it meets.
+A .pte records neither. They are found by tracing each input or output to its delegate.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ VIEWS = (
 PERMUTE = "aten::permute_copy"
 
 _CARRIERS = {*QUANTIZE, *DEQUANTIZE, *CASTS, *VIEWS, PERMUTE}
-"""Operators whose result means what their first argument means."""
+"""Operators that change only the type, shape or layout of their first argument."""
 _MAX_TRACED = 10_000_000
 
 

@@ -52,7 +52,7 @@ _KERNEL_CALL, _DELEGATE_CALL, _MOVE_CALL, _JUMP_CALL, _FREE_CALL = range(1, 6)
 
 
 def read(data: bytes) -> Program:
-    """The method `forward`, or else the file's first method."""
+    """Reads the method `forward`, or else the file's first method."""
     if data[4:8] != IDENTIFIER:
         raise InputError("this is not an ExecuTorch .pte file")
     return _Reader(data).program()
@@ -61,7 +61,7 @@ def read(data: bytes) -> Program:
 def _with_numbers_as_tensors(
     values: tuple[EValue, ...], outputs: tuple[int, ...]
 ) -> tuple[tuple[EValue, ...], tuple[int, ...]]:
-    """A method may return a number, which becomes a constant, or None, which becomes empty."""
+    """Turns an output that is a number into a constant tensor, and None into an empty tensor."""
     extended, indices = list(values), list(outputs)
     for position, index in enumerate(outputs):
         if (value := values[index]) is None or isinstance(value, int | float):
@@ -181,7 +181,7 @@ class _Reader:
                 elif kind == _JUMP_CALL:
                     steps.append(Jump((first,), start + call.number(1, "I")))
                 elif kind in (_MOVE_CALL, _FREE_CALL):
-                    # Freeing changes nothing here, but it has a place that jumps count.
+                    # A free becomes a no-op move, so that jump destinations stay valid.
                     steps.append(
                         Move((first, call.number(1, "i") if kind == _MOVE_CALL else first))
                     )

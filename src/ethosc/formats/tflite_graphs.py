@@ -1,4 +1,4 @@
-"""The tensors and operators of a .tflite, as TFLite Micro sees them. This needs no extra.
+"""The tensors and operators of a .tflite, as TFLite Micro sees them. This does not need LiteRT.
 
 Field numbers follow TFLite's schema.fbs.
 """
@@ -62,7 +62,7 @@ class Graph:
 
 
 class Graphs:
-    """Every index in them is valid."""
+    """The subgraphs of a .tflite, with every index checked."""
 
     def __init__(self, data: bytes) -> None:
         self.file = Flatbuffer(data, ".tflite")
@@ -111,7 +111,7 @@ class Graphs:
 
 def _kind(table: FlatTable) -> tuple[str, bool]:
     """An operator's name, and whether it is a custom one."""
-    # Codes outgrew their first field, a byte; the larger of the two is the real one.
+    # The schema has an old 8-bit opcode field and a newer 32-bit one. The larger value applies.
     code = max(table.number(0, "b"), table.number(3, "i"))
     if code == schema.CUSTOM_OPERATOR:
         return table.text(1), True

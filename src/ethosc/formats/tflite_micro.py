@@ -42,12 +42,12 @@ _CONVERSIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "uint8": ("int8",),
     },
 }
-"""For each type that a kernel converts, the types that it converts it to."""
+"""For each conversion kernel, the output types that it supports for each input type."""
 
 _POINTER = 8
-# Bytes of records: once, and for each subgraph, tensor, input or output, and resource variable.
+# Bookkeeping bytes per interpreter, subgraph, tensor, input or output, and resource variable.
 _INTERPRETER, _GRAPH, _TENSOR, _EDGE, _VARIABLE = 560, 64, 24, 120, 64
-# For each operator, with its options and what its kernel keeps.
+# Bookkeeping bytes per operator, including its options and its kernel's persistent data.
 _NPU_OPERATOR, _SMALL_OPERATOR, _OPERATOR = 112, 104, 208
 _SMALL = (*_CONVERSIONS, "RESHAPE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 # Before any tensor is placed, the same memory holds the planner's records: once, for each tensor,
@@ -57,7 +57,7 @@ _PLANNER, _PLANNER_TENSOR, _PLANNER_BUFFER = 192, 32, 40
 
 class Placed(NamedTuple):
     life: range
-    """The positions of the operators during which it lives."""
+    """The buffer's lifetime, in operator positions."""
     span: range
 
 
@@ -83,7 +83,7 @@ def cpu_kernels(graphs: Graphs) -> set[str]:
 
 
 def missing_kernels(graphs: Graphs) -> list[str]:
-    """The built-in operators that it has no kernel for. Custom ones are the firmware's to add."""
+    """The built-in operators that TFLite Micro has no kernel for. Firmware adds any custom ones."""
     missing = []
     for graph, operator in ((each, x) for each in graphs.all for x in each.operators):
         if operator.name in _CONVERSIONS and len(operator.operands) == 2:
@@ -102,7 +102,7 @@ def unknown_kernels(graphs: Graphs) -> list[str]:
 
 
 def resource_variables(graphs: Graphs) -> dict[str, int]:
-    """The bytes of each, by name. The interpreter keeps a copy apart from any tensor."""
+    """Each resource variable's size in bytes, by name. They are stored separately from tensors."""
     sizes: dict[str, int] = {}
     for graph in graphs.all:
         names = {}
@@ -116,7 +116,7 @@ def resource_variables(graphs: Graphs) -> dict[str, int]:
 
 
 def records_size(edges: int) -> int:
-    """Beyond its scratch, for a file that is one `ethos-u` operator with so many operands."""
+    """The arena bytes beyond the scratch, for one `ethos-u` operator with `edges` operands."""
     return _INTERPRETER + _GRAPH + _NPU_OPERATOR + (4 + edges) * (_TENSOR + 16) + edges * _EDGE + 48
 
 
@@ -139,7 +139,7 @@ def arena_size(graphs: Graphs) -> int:
 
 
 def _peak(graph: Graph) -> int:
-    """What the file has not placed, the interpreter does: the largest first, as low as it can."""
+    """Peak arena use. Unplanned tensors go at the lowest free offset, the largest first."""
     first, last = dict.fromkeys(graph.inputs, -1), dict.fromkeys(graph.inputs, -1)
     needs = []
     for position, operator in enumerate(graph.operators):
@@ -166,7 +166,7 @@ def _operands(graph: Graph, operator: Operator) -> list[Tensor]:
 
 
 def _kept_by(graph: Graph, operator: Operator) -> int:
-    """What an operator holds for as long as the interpreter lives."""
+    """The bytes of persistent arena memory that an operator needs."""
     name, tensors = operator.name, _operands(graph, operator)
     if name == OPERATOR_NAME or name in _SMALL:
         return _NPU_OPERATOR if name == OPERATOR_NAME else _SMALL_OPERATOR
@@ -184,7 +184,7 @@ def _kept_by(graph: Graph, operator: Operator) -> int:
 
 
 def _working_memory(graph: Graph, operator: Operator) -> Iterator[int]:
-    """The buffers that a kernel asks for while it runs."""
+    """The sizes of the scratch buffers that a kernel requests."""
     name, tensors = operator.name, _operands(graph, operator)
     # A damaged file may give an operator too few operands. The interpreter will refuse it.
     with contextlib.suppress(LookupError, TypeError, ValueError):

@@ -41,7 +41,7 @@ class Encoding:
 
     @classmethod
     def of(cls, tensor: Any) -> Encoding:
-        """With a scale only if the levels have at most 16 bits, and all share it."""
+        """A tensor's encoding. Only per-tensor quantization of 8 or 16 bits gives it a scale."""
         dtype, (scales, zero_points) = _TYPES[tensor.type], quantization(tensor)
         if dtype in ("int8", "uint8", "int16") and len(scales) == 1 and scales[0]:
             limits, zero_point = np.iinfo(dtype), int(zero_points[0])
@@ -124,7 +124,7 @@ def add_metadata(model: Any, name: str, data: Any) -> None:
 
 
 def subgraph_fields(operator: Any) -> list[tuple[Any, str]]:
-    """The options, and each field of theirs, that name a subgraph for the operator to call."""
+    """An (options, field name) pair for each field that holds the index of a called subgraph."""
     return [
         (options, field)
         for options in filter(None, (operator.builtinOptions, operator.builtinOptions2))
@@ -134,7 +134,7 @@ def subgraph_fields(operator: Any) -> list[tuple[Any, str]]:
 
 
 def unpack(data: bytes) -> Any:
-    """Every index in the result is valid, and every list is a list."""
+    """Parses a .tflite, checks every index, and replaces absent lists with empty ones."""
     if data[4:8] != tflite_schema.IDENTIFIER:
         raise InputError("this is not a .tflite file")
     file = Flatbuffer(data, ".tflite")
@@ -173,7 +173,7 @@ class _Builder(flatbuffers.Builder):  # type: ignore[misc]
 
 
 def _require_modest(file: Flatbuffer) -> None:
-    """The schema's own reader believes any count, and unpacks what is shared once for each use."""
+    """Limits the table count. The schema's reader trusts counts and duplicates shared tables."""
     root, count = file.root(), 0
 
     def walk(parent: FlatTable, field: int, name: int | None = None) -> list[FlatTable]:
@@ -243,7 +243,7 @@ def _check_tensor(file: Flatbuffer, model: Any, tensor: Any) -> None:
 
 
 def _number(code: Any) -> int:
-    # Codes outgrew their first field, a byte; the larger of the two is the real one.
+    # The schema has an old 8-bit opcode field and a newer 32-bit one. The larger value applies.
     return max(code.builtinCode, code.deprecatedBuiltinCode)
 
 
@@ -258,7 +258,7 @@ def _add_buffer(model: Any, data: Any) -> int:
 
 
 class Assembly:
-    """A new model, of new parts and of parts of `source`. It holds only what those refer to."""
+    """Builds a model from new parts and parts of `source`, copying only what they refer to."""
 
     def __init__(self, source: Any) -> None:
         self.source, self.model = source, schema.ModelT()
@@ -302,7 +302,7 @@ class Assembly:
         return operator
 
     def copied(self, tensor: Any) -> Any:
-        """One of the source's tensors, fit to be added."""
+        """A copy of a source tensor, with its buffer copied into the new model."""
         tensor, data = copy.copy(tensor), self.source.buffers[tensor.buffer].data
         if tensor.buffer not in self._buffers:
             self._buffers[tensor.buffer] = 0 if data is None else _add_buffer(self.model, data)
@@ -310,7 +310,7 @@ class Assembly:
         return tensor
 
     def copy_operator(self, operator: Any, tensors: dict[int, int], graph: Any = None) -> None:
-        """`tensors` maps the source's to the new. Any other that it names is copied, and added."""
+        """`tensors` maps old tensor indices to new. Missing operands are copied and added to it."""
         operator = copy.deepcopy(operator)
         operator.debugMetadataIndex = -1
         operator.opcodeIndex = self._code(self.source.operatorCodes[operator.opcodeIndex])
@@ -344,7 +344,7 @@ class Assembly:
 
 
 def single_operator(model: Any, position: int) -> tuple[bytes, dict[int, int]]:
-    """A model of one of the main graph's operators, and where its tensors went."""
+    """A model with just one of the main graph's operators, and its old-to-new tensor indices."""
     assembly, graph, tensors = Assembly(model), model.subgraphs[0], dict[int, int]()
     operator = graph.operators[position]
     assembly.copy_operator(operator, tensors)

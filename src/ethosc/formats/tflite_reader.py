@@ -59,7 +59,7 @@ class _Reader:
         )
 
     def _npu_call(self, operator: Operator) -> NpuCall:
-        """A variable tensor is both read and written, after the other operands on each side."""
+        """Variable tensors are read and written, so they end both the inputs and the outputs."""
         tensors, (inputs, outputs) = self._main.tensors, data_operands(self._main, operator)
         read = operator.inputs[schema.BUFFER_INPUTS :]
         variables = tuple(index for index in read if index >= 0 and tensors[index].is_variable)
@@ -81,7 +81,7 @@ class _Reader:
         return dataclasses.replace(call, payload=payload, metadata=metadata)
 
     def _initial_calls(self, operator: Operator) -> list[NpuCall]:
-        """On a U85, the NPU itself may give the variables their first values."""
+        """On a U85, the NPU itself may initialize the variables."""
         if operator.name != "CALL_ONCE":
             return []
         index = operator.options.number(0, "i") if operator.options else 0
@@ -118,7 +118,7 @@ class _Reader:
         return NpuCall(payload, None, (*inputs, *outputs), scratch.offset)
 
     def _planned(self, tensor: Tensor, port: Port) -> PlannedTensor:
-        """With a constant's content, or what TFLite Micro first fills a variable tensor with."""
+        """The tensor with its data: a constant's content, or a variable's initial fill."""
         location = None if tensor.data or tensor.offset < 0 else (0, tensor.offset)
         planned = PlannedTensor(np.dtype(port.dtype), port.shape, port.dim_order, location)
         if tensor.is_variable:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 IDENTIFIER = b"TFL3"
 VERSION = 3
 ALIGNMENT = 16
-"""The driver refuses a command stream or a base address that is aligned any less."""
+"""The driver refuses a command stream or a base address with a smaller alignment."""
 
 CUSTOM_OPERATOR = 32
 OPERATOR_NAME = "ethos-u"
@@ -19,7 +19,7 @@ MEMORY_PLAN = "OfflineMemoryAllocation"
 """Metadata of 32-bit words: version, subgraphs, tensors, then each tensor's arena offset."""
 UNPLANNED = -1
 ABOUT_TENSORS = (MEMORY_PLAN, "COMPRESSION_METADATA", "model_control_dependencies")
-"""Metadata that names tensors or operators by position, and so holds for no other graph."""
+"""Metadata that refers to tensors or operators by index, and so is invalid in a changed graph."""
 
 TENSOR_TYPES = {
     "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7,
@@ -39,13 +39,13 @@ class StateKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Original:
-    """The .tflite that a model came from, which the one that is written must stand in for."""
+    """The source .tflite of a model. The compiled file must be a drop-in replacement for it."""
 
     file: bytes = field(repr=False)
-    """As the user gave it."""
+    """The file as the user gave it."""
     content: bytes = field(repr=False)
-    """With its sizes fixed and its constants folded."""
+    """The same model with its shapes fixed and its constants folded."""
     state: tuple[StateKind, ...]
-    """For each of the model's own states."""
+    """Where the file keeps each of the model's own states."""
     exact: bool | None
     """Whether it was imported in the reference kernels' arithmetic. None if it is not quantized."""

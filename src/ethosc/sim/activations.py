@@ -20,7 +20,7 @@ class BuiltIn(Enum):
         return self
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        """From steps of 1 / (3 * 4096) to steps of 2**-15."""
+        """The input's scale is 1 / (3 * 4096), and the output's is 2**-15."""
         # tanh(x) = 2 * sigmoid(2 * x) - 1, and the knots are 512 steps apart.
         is_tanh = self is BuiltIn.TANH
         segment, rest = np.divmod(np.minimum(np.abs(values) << is_tanh, 255 * 512), 512)

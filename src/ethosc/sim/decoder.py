@@ -39,7 +39,9 @@ def decode(commands: bytes) -> tuple[Hardware, list[Operation]]:
                 raise SimulationError(f"operation {index} at {offset:#x}: {error}") from None
             operations.append(Operation(index, offset, work, code == Opcode.DMA_START, waits))
             waits = Waits()
-    raise SimulationError(f"the command stream ends after {len(operations)} operations, unstopped")
+    raise SimulationError(
+        f"the command stream ends after {len(operations)} operations, with no stop command"
+    )
 
 
 def listing(payload: Payload) -> list[str]:

@@ -104,7 +104,7 @@ class FeatureMap:
         return max(high - self.zero_point, self.zero_point - low)
 
     def read(self, memory: Memory, dtype: DTypeLike = np.int64) -> np.ndarray:
-        """The elements, less the zero point."""
+        """The elements, with the zero point subtracted."""
         values = np.empty(self.shape, dtype)
         for place, block in self.pieces:
             values[place].reshape(block.shape)[...] = memory.read(block)
@@ -126,7 +126,7 @@ class FeatureMap:
 
 @dataclass(slots=True)
 class Scalar:
-    """An operand held in a register, less its zero point."""
+    """An operand held in a register, with its zero point subtracted."""
 
     value: int
 
@@ -154,7 +154,7 @@ def _tiles(registers: Registers, name: str, shape: MapShape) -> Iterator[tuple[i
 
 
 def _channel_groups(depth: int, bricked: bool) -> list[tuple[int, int, int]]:
-    """Runs of equal groups of adjacent channels: first channel, groups, channels in each."""
+    """Splits channels into full bricks and a remainder, as (first channel, groups, group size)."""
     if not bricked or depth <= _BRICK:
         return [(0, 1, depth)]
     bricks, rest = divmod(depth, _BRICK)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 TABLE_BYTES = 2048
-"""The internal RAM that lookup tables may take."""
+"""The bytes of internal RAM that are available for lookup tables."""
 OPERATIONS_IN_FLIGHT = 2
 
 

@@ -1,4 +1,4 @@
-"""Decoded convolution weights, and the sums that they make of an input."""
+"""Decoded convolution weights, and the convolution that applies them to an input."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ethosc.sim.window import SlidingWindow
 SUB_KERNEL = 8
 """The most rows or columns of input that one pass over a kernel spans."""
 _BATCH_ELEMENTS = 1 << 21
-"""How much of the unfolded input exists at a time."""
+"""The number of elements of the unfolded (im2col) input that are in memory at a time."""
 
 
 class Traversal(Enum):
@@ -45,7 +45,7 @@ class Kernel:
     def convolve(
         self, source: FeatureMap, window: SlidingWindow, memory: Memory, *, depthwise: bool
     ) -> np.ndarray:
-        # Floats reach BLAS, and are exact while every partial sum fits in the significand.
+        # Floats let NumPy use BLAS, and are exact while every partial sum fits in the significand.
         dtype = np.float32 if self.gain * source.peak <= 1 << 24 else np.float64
         windows = window.slide(source.read(memory, dtype))
         values: np.ndarray = self.values.astype(dtype)
@@ -55,14 +55,14 @@ class Kernel:
 
 
 class WeightOrder(Protocol):
-    """All that decides how a chip's weight streams hold a kernel. It is hashable."""
+    """The parameters that determine a kernel's layout in the weight streams. It is hashable."""
 
     def unpack(self, streams: tuple[bytes, ...]) -> np.ndarray:
         """The values of the `Kernel`."""
 
 
 class KernelCache:
-    """Kernels by the bytes that encode them, so that a clobbered weight buffer is noticed."""
+    """Caches kernels by their encoded bytes, so that an overwritten weight buffer is noticed."""
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[tuple[bytes, ...], WeightOrder], Kernel] = {}
@@ -84,7 +84,7 @@ def require_empty_padding(stream: np.ndarray, unpacked: np.ndarray) -> None:
 
 
 def runs(total: int, size: int) -> list[tuple[int, int]]:
-    """`total` cut into pieces of `size`, as (count, size) of the whole ones and of the rest."""
+    """Splits `total` into pieces of `size`. Gives (count, size) for full pieces and the rest."""
     whole, rest = divmod(total, size)
     return [run for run in ((whole, size), (1, rest)) if all(run)]
 

@@ -71,7 +71,7 @@ class Block(NamedTuple):
 
 
 class Region(NamedTuple):
-    """Bytes, with a 1 for each that holds no defined value."""
+    """A region's bytes, and a mask with a 1 for each byte that has not been written."""
 
     data: np.ndarray
     unwritten: np.ndarray
@@ -91,8 +91,8 @@ class Memory:
     def __init__(
         self, constants: bytes, sizes: dict[int, int], scratch: Region | None = None
     ) -> None:
-        """`sizes` gives the regions that can be written. They start with no defined content, but
-        for a `scratch` that is given."""
+        """`sizes` gives the regions that can be written. They start undefined, unless `scratch`
+        supplies the contents of the scratch region."""
         self._data = {CONSTANTS: np.frombuffer(constants, np.uint8)}
         self._unwritten: dict[int, np.ndarray] = {}
         for region, size in sizes.items():
@@ -141,7 +141,7 @@ class Memory:
         self._view(self._unwritten, destination)[...] = unwritten
 
     def fill_undefined(self, byte: int) -> None:
-        """As on a device, where every byte holds something. Tables must still be loaded."""
+        """Fills unwritten memory with `byte`, to mimic a device. Lookup tables stay undefined."""
         for region in self._unwritten.keys() - {SHRAM}:
             self._data[region][self._unwritten[region] > 0] = byte
             self._unwritten[region].fill(0)

@@ -1,4 +1,4 @@
-"""What every kind of operation offers, and the state that it acts on."""
+"""The interface that all operations share, and the machine state that they act on."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ class Footprint(NamedTuple):
     reads: list[Block]
     writes: list[Block]
     chained: bool = False
-    """It runs as one with the next operation."""
+    """Whether the operation is chained to the next one, so that the two run together."""
     prefetched: Sequence[Block] = ()
-    """Of `reads`, the weights and scales. Block dependencies do not hold these back."""
+    """The weights and scales among `reads`. The NPU fetches them regardless of BLOCKDEP."""
 
 
 class Work(Protocol):
@@ -43,7 +43,7 @@ class Work(Protocol):
 
 
 class Waits(NamedTuple):
-    """How many earlier DMA transfers, and other operations, may still run. None is any number."""
+    """How many earlier DMA transfers and other operations may still run. None means no limit."""
 
     transfers: int | None = None
     operations: int | None = None

@@ -26,7 +26,7 @@ class Opcode(IntEnum):
     PMU_MASK = 0x13
 
 
-# Each run of names takes consecutive codes from its key; a dash is a code that is passed over.
+# Each run of names takes consecutive codes from its key; a dash skips a code.
 _SHORT = {
     0x100: "IFM_PAD_TOP IFM_PAD_LEFT IFM_PAD_RIGHT IFM_PAD_BOTTOM IFM_DEPTH_M1 IFM_PRECISION",
     0x107: "IFM_UPSCALE - IFM_ZERO_POINT IFM_WIDTH0_M1 IFM_HEIGHT0_M1 IFM_HEIGHT1_M1",
@@ -50,7 +50,7 @@ _LONG = {
 
 
 def register_names(short: dict[int, str], long: dict[int, str]) -> dict[int, str]:
-    """The register that each command code sets: those of every chip, and these runs of names.
+    """Maps command codes to register names: those common to all chips, plus `short` and `long`.
 
     The commands for `long` registers have a payload.
     """

@@ -19,7 +19,7 @@ _ROOM = 1 << 62
 
 class Rounding(Enum):
     DOUBLE = auto()
-    """First at bit 31, and then at the full shift with halves away from zero."""
+    """Rounds first at bit 31, and then at the full shift with halves away from zero."""
     FLOOR = auto()
     NATURAL = auto()
     """Halves go up."""
@@ -51,7 +51,7 @@ class GlobalScale:
 def scale(
     values: np.ndarray, multiplier: Integers, shift: Integers, rounding: Rounding
 ) -> np.ndarray:
-    """Round values * multiplier / 2**shift. A result too large for any output is only large."""
+    """Round values * multiplier / 2**shift. A result beyond +-2**62 saturates there."""
     if _peak(values) * _peak(multiplier) < _ROOM - (1 << 30):
         return shift_right(values * multiplier, shift, rounding)
     exact = shift_right(values.astype(object) * multiplier, shift, rounding)

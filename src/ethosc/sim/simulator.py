@@ -33,15 +33,15 @@ class Simulator:
         self._is_ordered = False
         recorded = payload.fast_scratch_size
         self.fast_scratch_size = self._fast_scratch_used() if recorded is None else recorded
-        """As the payload records it, or else as much as the commands write."""
+        """The size that the payload records, or else the extent that the commands write."""
 
     def run(
         self, inputs: Sequence[np.ndarray], observe: Observer | None = None
     ) -> list[np.ndarray]:
         """Run on integer arrays, which are copied as flat bytes, and return signed integers.
 
-        `observe` is called after each operation but DMA, with the height x width x channels that
-        it made.
+        `observe` is called after each operation except DMA, with its output as an array of
+        height x width x channels.
         """
         with self._memory() as memory:
             self._place(inputs, memory)
@@ -50,13 +50,14 @@ class Simulator:
 
     def run_in(self, scratch: Region, finished: Sequence[Slot]) -> None:
         """Run on a scratch that holds the inputs, and outlives the call. Afterwards, each of the
-        `finished` outputs must be whole."""
+        `finished` outputs must be fully written."""
         before = scratch.copy()
         with self._memory(scratch) as memory:
             try:
                 self._execute(memory, None)
             except UndefinedRead:
-                # Vela may copy bytes that it replaces later. What depends on them stays undefined.
+                # Vela may copy undefined bytes that it overwrites later. Run with two different
+                # fills, and mark the bytes that differ as undefined.
                 first, second = (self._run_filled(before.copy(), byte) for byte in (0x55, 0xAA))
                 scratch.data[:], scratch.unwritten[:] = first, first != second
             for slot in finished:

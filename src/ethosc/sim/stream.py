@@ -14,7 +14,7 @@ from ethosc.sim.hardware import CONFIGURATIONS, Hardware
 MAX_STREAM_BYTES = 64 << 20
 
 HAS_PAYLOAD = 0x4000
-"""Set in the code of a command that a 32-bit payload follows."""
+"""This bit of a command's code is set if a 32-bit payload follows the command."""
 
 _CONFIGURATION, _STREAM, _NO_OP = 1, 2, 5
 _PRODUCTS = {0: "u55", 1: "u65", 2: "u85"}
@@ -91,7 +91,7 @@ def _configured(word: int) -> str:
 
 
 def split_commands(words: list[int]) -> Iterator[tuple[int, int, int]]:
-    """A value is the 16-bit parameter, above the 32-bit payload if there is one."""
+    """Yields (offset, code, value). With a payload, the value is `parameter << 32 | payload`."""
     numbered = enumerate(words)
     for position, word in numbered:
         value = word >> 16

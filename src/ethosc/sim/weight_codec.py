@@ -28,7 +28,7 @@ _INDICES = 512
 
 
 def _lane_table() -> np.ndarray:
-    """What six lanes add to their quotients, by their first bits and their second bits.
+    """The amounts that six lanes add to their quotients, indexed by their first and second bits.
 
     A lane has a first bit and, if that is set, a second one. The second bits are packed.
     """
@@ -70,8 +70,9 @@ class _Series:
     counts: list[int] = field(default_factory=list)
     """Numbers in each slice."""
     slices: list[tuple[int, int, int, int, int]] = field(default_factory=list)
-    """For each slice: its remainders' width; its lanes (0 if it has no quotients); the least
-    that a lane must add for its quotient to go on; its chunks; the numbers in the last one."""
+    """For each slice: the remainder width, the lane count (0 if it has no quotients), the smallest
+    step that continues a quotient into the next lane, the chunk count, and the count of numbers in
+    the last chunk."""
     chunks: list[int] = field(default_factory=list)
     """The lanes' first bits, and above them the second bits."""
     positions: list[int] = field(default_factory=list)
@@ -121,7 +122,7 @@ class _Scan:
         self._position = 0
         self.indices, self.zero_runs = _Series(), _Series()
         self.palettes: list[tuple[int, list[int]]] = []
-        """The offset of the indices past each palette's entries, and those entries."""
+        """For each palette: the offset for indices beyond its entries, and the entries."""
         self.slice_palettes: list[int] = []
         self.first_after_zeros: list[int] = []
         """For each slice with zero runs, which of the stream's indices its first run precedes."""
@@ -172,7 +173,7 @@ class _Scan:
     def _chunks(
         self, count: int, width: int, coded: bool, truncated: bool, runs: int, run_width: int
     ) -> None:
-        """Find one slice's `count` indices and `runs` zero runs. This loop sets the speed."""
+        """Find one slice's `count` indices and `runs` zero runs. This is the hot loop."""
         words, at, indices, zeros = self._words, self._position, self.indices, self.zero_runs
         chunks_before, run_chunks_before = len(indices.chunks), len(zeros.chunks)
         lanes = _LANES if coded or width <= 5 else 8

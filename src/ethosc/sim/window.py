@@ -16,7 +16,7 @@ Pair = tuple[int, int]
 """Vertical, then horizontal."""
 
 MAX_TAPS = 1 << 32
-"""Elements under all the windows of one operation."""
+"""The limit on the total number of elements in all the windows of one operation."""
 
 _OUT_OF_REACH = 1 << 40
 """Further from zero than any input."""

@@ -20,7 +20,7 @@ def active_cores(registers: Registers, hardware: Hardware) -> int:
 
 
 def core_streams(registers: Registers, hardware: Hardware, name: str) -> list[ByteRange]:
-    """The WEIGHT or SCALE stream of each core that has work. Cores take channels in turn."""
+    """The WEIGHT or SCALE stream of each core that has work. Channels alternate between cores."""
     count = min(active_cores(registers, hardware), registers["OFM_DEPTH_M1"] + 1)
     return [registers.span(name, core) for core in range(count)]
 
@@ -38,7 +38,7 @@ class ChannelScales:
         for core, span in enumerate(self.streams):
             share = records[core :: len(self.streams)]
             if span.length < share.nbytes:
-                raise SimulationError(f"its {span.length} bytes of scales are too few")
+                raise SimulationError(f"its scale stream of {span.length} bytes is too short")
             share[:] = np.frombuffer(memory.read_bytes(span), _RECORD, len(share))
         bias = records["bias_top"].astype(np.int64) << 32 | records["bias"]
         shift = records["shift"].astype(np.int64) & 63

@@ -44,7 +44,7 @@ _SWAP, _SCALAR = 0x40, 0x80
 
 @dataclass(slots=True)
 class OperandScale:
-    """What brings an operand of an addition or subtraction to the scale of the other."""
+    """The rescaling that brings an operand of an addition or subtraction to a common scale."""
 
     multiplier: int
     shift: int = 0
@@ -161,7 +161,7 @@ def _operand_scales(registers: Registers, element_size: int) -> list[OperandScal
         if element_size == 4 and factors != [1, 1]:
             raise SimulationError("scaling of 32-bit operands is not modelled")
         return [] if factors == [1, 1] else [OperandScale(factor) for factor in factors]
-    # One operand gets a full scale, from OPA_SCALE whichever it is; the other, a fixed shift.
+    # One operand, A or B, is scaled by OPA_SCALE. The other gets a fixed left shift.
     headroom = 20 if element_size == 1 else 15
     multiplier, shift = registers.scale("OPA_SCALE")
     if which == 3 or element_size == 4:

@@ -26,7 +26,7 @@ _ROUNDINGS = (Rounding.DOUBLE, Rounding.FLOOR, Rounding.NATURAL)
 _ACCUMULATOR_BITS = {0: 32, 1: 40}
 _BUILT_IN = {3: BuiltIn.TANH, 4: BuiltIn.SIGMOID}
 _SMALLEST_SHRAM = 16 << 10
-"""A chip with so little lends the table area to any operation that has no table."""
+"""With this little SHRAM, an operation that has no lookup table overwrites the table area."""
 
 
 def accumulator_bits(registers: Registers) -> int:
@@ -92,13 +92,13 @@ class U55Output:
         return cls(target, rounding, zero_point, low, high, table, built_in, borrowed)
 
     def footprint(self, reads: list[Block]) -> Footprint:
-        """Of an operation that ends in this stage, and before it reads these."""
+        """The footprint of a whole operation, given what it reads before this output stage."""
         table = [self.table.span.block()] if self.table else []
         borrowed = [self.borrowed.block()] if self.borrowed else []
         return Footprint(reads + table, self.map.blocks + borrowed)
 
     def store(self, memory: Memory, values: np.ndarray) -> np.ndarray:
-        """Finish scaled results, which it may overwrite, and return them as written."""
+        """Applies this stage to scaled `values`, possibly in place, and returns what it stored."""
         if self.built_in:
             values = self.built_in(values)
         if self.zero_point:

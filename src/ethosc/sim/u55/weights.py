@@ -1,4 +1,4 @@
-"""From the order in which the NPU consumes weights back to a kernel."""
+"""Rebuilds a kernel from weights in the order in which the NPU consumes them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _INPUT_GROUP = 8
 
 @dataclass(frozen=True, slots=True)
 class U55WeightOrder:
-    """All that decides the order of a weight stream. That order is, outermost first:
+    """The parameters that determine the order of a weight stream. That order is, outermost first:
 
     output block, input block, sub-kernel, input group (part-kernel-first), output micro-block,
     tap, input group (depth-first), output channel, input channel.

@@ -25,7 +25,7 @@ _NO_OUTPUT = 0x40
 class Accumulators:
     bits: int
     continues: bool
-    """They start from the sums that the previous operation left."""
+    """Whether they start from the sums that the previous operation left."""
     preload: FeatureMap | None
     drain: tuple[ScaleRegister | ScaleRecords, U85Output] | None
     """None if the sums are left for the next operation."""
@@ -62,7 +62,7 @@ class Accumulators:
     def finish(
         self, machine: Machine, sums: np.ndarray, *, small: bool = False
     ) -> np.ndarray | None:
-        """Adds an operation's own sums, which are `small` if they alone cannot overflow."""
+        """Accumulates `sums`, then stores or keeps them. `small` sums cannot overflow alone."""
         if self.preload:
             sums = sums + self.preload.read(machine.memory)
         elif self.continues:

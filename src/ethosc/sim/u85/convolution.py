@@ -1,4 +1,4 @@
-"""Convolution, full and depthwise, and the matrix product: one whose weights are a feature map."""
+"""Full and depthwise convolution, and the matrix product, whose weights are a feature map."""
 
 from __future__ import annotations
 

@@ -74,12 +74,12 @@ class U85Output:
         return cls(target, clamp, table, built_in, reverse - 1 if reverse else None, axes)
 
     def footprint(self, reads: list[Block]) -> Footprint:
-        """Of an operation that ends in this stage, and before it reads these."""
+        """The footprint of a whole operation, given what it reads before this output stage."""
         table = [self.table.span.block()] if self.table else []
         return Footprint(reads + table, self.map.blocks, isinstance(self.map, ChainBuffer))
 
     def store(self, machine: Machine, values: np.ndarray) -> np.ndarray:
-        """Finish scaled results, which it may overwrite, and return them as written."""
+        """Applies this stage to scaled `values`, possibly in place, and returns what it stored."""
         if self.built_in:
             values = self.built_in(values)
         if self.map.zero_point:

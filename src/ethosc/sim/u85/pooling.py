@@ -19,7 +19,7 @@ from ethosc.sim.u85.storage import require_in_memory
 from ethosc.sim.window import SlidingWindow
 
 _INDEX_SHIFT = 16
-"""An argmax has its index above this many bits. What they hold is not known."""
+"""An argmax's index is shifted left by this many bits. The content of the low bits is unknown."""
 _LARGEST_AVERAGE = 8
 
 
@@ -29,7 +29,7 @@ class U85PoolingMode(IntEnum):
     REDUCE_SUM = 2
     SUM_POOL = 3
     PASS = 4
-    """Adds nothing to the accumulators. Wide elements are copied by preloading those."""
+    """Adds nothing to the accumulators. It copies wide elements, which are preloaded into them."""
     MIN_POOL = 5
     ARGMAX_X = 6
     ARGMAX_Y = 7

@@ -26,7 +26,7 @@ class ScaleRegister:
     shift: int
     rounding: Rounding
     headroom: int
-    """Double rounding acts as if the value had first been shifted left by so many bits."""
+    """Double rounding acts as if the value had first been shifted left by this many bits."""
 
     @classmethod
     def decode(cls, registers: Registers, name: str) -> ScaleRegister:
@@ -36,7 +36,7 @@ class ScaleRegister:
             raise SimulationError(f"rounding mode {parameter >> 13} is not modelled")
         headroom = parameter >> 6 & 31 if rounding is Rounding.DOUBLE else 0
         if shift + headroom > 63:
-            raise SimulationError(f"a shift of {shift} with {headroom} more is not modelled")
+            raise SimulationError(f"a total shift of {shift} + {headroom} bits is not modelled")
         return cls(multiplier & 0x7FFFFFFF, shift, rounding, headroom)
 
     @property
@@ -70,7 +70,7 @@ class ScaleRecords:
     def apply(self, memory: Memory, sums: np.ndarray) -> np.ndarray:
         record, channels = _RECORD_48 if self.wide else _RECORD_32, sums.shape[-1]
         if self.span.length < channels * record.itemsize:
-            raise SimulationError(f"its {self.span.length} bytes of scales are too few")
+            raise SimulationError(f"its scale stream of {self.span.length} bytes is too short")
         records = np.frombuffer(memory.read_bytes(self.span), record, channels)
         bias = records["bias"].astype(np.int64)
         if self.wide:
@@ -87,7 +87,7 @@ def output_scale(registers: Registers, *, wide: bool) -> ScaleRegister | ScaleRe
     if registers["OFM_PRECISION"] & 0x100:
         return register
     if register.headroom:
-        raise SimulationError("a moved second rounding with per-channel scales is not modelled")
+        raise SimulationError("shifted double rounding with per-channel scales is not modelled")
     return ScaleRecords(registers.span("SCALE"), wide, register.rounding)
 
 

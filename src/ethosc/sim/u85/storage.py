@@ -56,7 +56,7 @@ class ChainBuffer:
         return []
 
     def read(self, machine: Machine) -> np.ndarray:
-        """The elements, less the zero point."""
+        """The elements, with the zero point subtracted."""
         values = machine.chain_buffers.get(self.number)
         if values is None:
             raise SimulationError(f"it reads chain{self.number}, which its chain has not written")

@@ -1,4 +1,4 @@
-"""From the order in which the NPU consumes weights back to a kernel."""
+"""Rebuilds a kernel from weights in the order in which the NPU consumes them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MICRO_BLOCK_DEPTHS = {
 }
 _MAX_SUB_KERNELS = 1 << 14
 _OUTPUTS_IN_TURN = 4
-"""Each weight decoder takes so many output channels, and then the next one does."""
+"""Output channels are dealt to the weight decoders in turn, in groups of this size."""
 
 
 def micro_block_depth(hardware: Hardware, code: int) -> int:
@@ -38,13 +38,13 @@ class _SubKernel(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     slots: np.ndarray
-    """The place of each tap among `length`. The other places are padding."""
+    """Each tap's index among the `length` slots of the stream. The other slots are padding."""
     length: int
 
 
 @dataclass(frozen=True, slots=True)
 class U85WeightOrder:
-    """All that decides the order of the weights. That order is, outermost first:
+    """The parameters that determine the order of the weights. That order is, outermost first:
 
     output block, input block, sub-kernel, input unit, output micro-block, tap, input group,
     output channel, input channel.
@@ -130,7 +130,7 @@ class U85WeightOrder:
 
     @property
     def _gap(self) -> int:
-        """Empty taps after each `_tap_multiple`."""
+        """The number of padding taps after each group of `_tap_multiple` taps."""
         macs = self.hardware.macs
         if self.traversal is not Traversal.DEPTHWISE or (macs <= 256 and self.input_bytes == 1):
             return 0
@@ -148,7 +148,7 @@ class U85WeightOrder:
         ]
 
     def _sub_kernel(self, rows: range, columns: range) -> _SubKernel:
-        """One phase of the stride follows another. Within each, rows alternate in direction."""
+        """Orders the taps by stride phase. Within each phase, rows alternate in direction."""
         sy, sx = (1, 1) if self.traversal is Traversal.DEPTH_FIRST else self.stride
         taps = np.array(
             [

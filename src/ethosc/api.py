@@ -79,7 +79,7 @@ def compile(
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Result:
-    """Compiles a float or PT2E-quantized model. docs/api.md describes every argument.
+    """Compiles a PyTorch, .tflite or ONNX model. docs/api.md describes every argument.
 
     Raises `ethosc.Error` if the input is bad, or the model cannot meet what was asked.
     """
@@ -126,10 +126,10 @@ def compile(
         progress=progress or Options.progress,
     )
     if (mean is not None or std is not None) and calibration is None and not pixels:
-        raise InputError("mean and std are for calibration data or pixels, and there are none")
+        raise InputError("mean and std apply to calibration data or pixels; neither was given")
     notes: list[str] = []
     data = reader_for(calibration, options.input_format, notes)
-    # Whoever trades weights for speed has given up the original's bytes.
+    # weight_loss changes the weights, so the outputs cannot match the original bit for bit.
     exact = exact and not options.quant.weight_loss
     source = import_model(model, example_inputs, data, notes, _names("end_at", end_at), exact)
     with prepared(source, data, options, notes) as (source, samples, options):

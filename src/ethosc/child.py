@@ -21,7 +21,7 @@ class ChildEnded(Exception):
 
 
 class Child:
-    """It is started when needed, and again after it ends. Messages are pickles of plain data."""
+    """A child process that starts on demand and restarts after it ends. Messages are pickled."""
 
     def __init__(self, script: Path) -> None:
         self._script = script
@@ -40,7 +40,7 @@ class Child:
         return self._process
 
     def stop(self) -> str:
-        """Returns the end of what it wrote to its standard error."""
+        """Kills the process, and returns the tail of its standard error."""
         process, stderr, self._process, self._stderr = self._process, self._stderr, None, None
         if process:
             with contextlib.suppress(BrokenPipeError), process:
@@ -65,7 +65,7 @@ class Child:
             status, stderr = process.wait(), self.stop()
             raise ChildEnded(status, watchdog.finished.wait(0.05), stderr) from None
         except BaseException:
-            # After an interrupt, its reply would be taken for the next message's.
+            # After an interrupt, the pending reply would be mistaken for the next message's reply.
             self.stop()
             raise
         finally:

@@ -33,5 +33,5 @@ class CompileWarning(UserWarning):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator has no error type of its own on the CPU."""
+    """Also checks the message, because torch's CPU allocator has no error type of its own."""
     return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,7 +1,7 @@
-"""What the user is told while loading, and what they are spared.
+"""Helpers for messages to the user, and for silencing libraries in one thread.
 
-Standard output, logging and warnings belong to the whole process. While any thread is hushed,
-each of them asks which thread is speaking, and treats the others as it did before.
+Standard output, logging and warnings belong to the whole process. While any thread is silenced,
+hooks on all three check which thread is writing, and leave the other threads' output alone.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _TRACING = threading.RLock()
 
 
 class _Stream:
-    """A library that is imported meanwhile may keep this for good, so it works at any time."""
+    """Wraps a standard stream. A library may keep a reference, so it must work after unhooking."""
 
     def __init__(self, stream: Any, *, is_stdout: bool) -> None:
         self._stream, self._is_stdout = stream, is_stdout
@@ -46,7 +46,7 @@ class _HushedWarning(Warning, metaclass=_WhenHushed):
 
 
 class _Hooks:
-    """In place from when the first thread needs them until the last is done."""
+    """Installs the hooks when the first thread enters, and removes them when the last leaves."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
@@ -115,21 +115,21 @@ def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def hushed() -> Iterator[None]:
-    """Drops what this thread prints, logs and warns of."""
+    """Discards this thread's printed output, log records and warnings."""
     with _HOOKS, _setting(_HUSHED, True):
         yield
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """`hushed`, for torch's tracing, which must be done by one thread at a time."""
+    """Like `hushed`, but also takes a lock, because torch's tracing is not thread-safe."""
     with _TRACING, hushed():
         yield
 
 
 @contextlib.contextmanager
 def printing_to_stderr() -> Iterator[None]:
-    """For what this thread writes to standard output."""
+    """Redirects this thread's standard output to standard error."""
     with _HOOKS, _setting(_TO_STDERR, True):
         yield
 

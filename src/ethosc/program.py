@@ -29,14 +29,14 @@ class BoundaryTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its levels in PyTorch."""
+        """The PyTorch type of its quantized values."""
         if self.call.dtype in (torch.bool, torch.uint8) or self.is_int64:
             assert self.call.dtype
             return self.call.dtype
         return quant_arguments(self.quant)[-1]
 
     def to_npu(self, levels: Tensor) -> np.ndarray:
-        """In the order that the NPU stores them."""
+        """Converts quantized values to an array in the NPU's memory order."""
         return levels.permute(self.order).numpy().astype(self.quant.dtype.numpy)
 
     def from_npu(self, levels: np.ndarray) -> Tensor:
@@ -72,7 +72,7 @@ class Partition(Generic[R]):
 
     @property
     def fallbacks(self) -> dict[ir.Origin, str]:
-        """The first reason for each place in the model. Converting its edges does not count."""
+        """The first reason for each place that runs on the CPU, ignoring (de)quantize ops."""
         calls = [
             x for x in self.steps if isinstance(x, Call) and x.op not in (QUANTIZE, DEQUANTIZE)
         ]
@@ -85,7 +85,7 @@ class Partition(Generic[R]):
     def run(
         self, inputs: Sequence[Tensor], npu: Callable[[R, list[np.ndarray]], Sequence[np.ndarray]]
     ) -> list[Any]:
-        """On real values. `npu` takes a region's integers to its results, as they are stored."""
+        """Runs on real values. `npu` runs one region on integer arrays in memory order."""
 
         def run_region(region: R, levels: list[Tensor]) -> list[Tensor]:
             outputs = npu(region, list(map(BoundaryTensor.to_npu, region.inputs, levels)))
@@ -100,8 +100,8 @@ class Partition(Generic[R]):
         *,
         integers: bool,
     ) -> list[Any]:
-        """In torch ops alone, so that it can be traced. With `integers`, the edges that the
-        signature says are levels are given and returned so."""
+        """Runs with torch ops only, so that it can be traced. With `integers`, the inputs and
+        outputs that the signature marks as integer are passed as quantized values."""
         model, signature, tensors = self.model, self.signature, _Tensors()
         for call, spec, tensor in zip(model.inputs, signature.inputs, inputs, strict=True):
             if integers and spec.integer and spec.quant:
@@ -154,7 +154,7 @@ class _Tensors:
         return known[quant]
 
     def compute(self, call: Call) -> None:
-        """A program's own quantize or dequantize at the NPU's edge has nothing left to do."""
+        """Computes a CPU call. A (de)quantize next to the NPU reuses the existing integers."""
         if call.op is DEQUANTIZE and call.quant and call.args[1:] == quant_arguments(call.quant):
             self.levels[call] = {call.quant: self.as_real(call.args[0])}
         elif call.op is QUANTIZE:
@@ -166,7 +166,7 @@ class _Tensors:
 
 
 def _in_order(levels: Tensor, boundary: BoundaryTensor) -> Tensor:
-    """The runtime copies bytes to the NPU as they lie, whatever their order."""
+    """Puts a tensor in the NPU's memory order, because the runtime copies its bytes unchanged."""
     if boundary.order == tuple(range(levels.ndim)):
         return levels.contiguous()
     return levels.contiguous(memory_format=torch.channels_last)

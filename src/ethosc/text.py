@@ -1,4 +1,4 @@
-"""The bytes of a text file that a person has saved, as text."""
+"""Decodes a user's text file, detecting its encoding."""
 
 import charset_normalizer
 

@@ -1,4 +1,4 @@
-"""The one user of torch's private and experimental APIs."""
+"""The only module that uses torch's private and experimental APIs."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-"""Positional and keyword."""
+"""Positional and keyword arguments."""
 
 
 def leaves(tree: object) -> list[Any]:
@@ -39,12 +39,12 @@ def arguments_of(module: torch.fx.GraphModule, flat: list[Any]) -> Arguments:
 
 
 def is_overload(op: object) -> bool:
-    """Such as `aten.add.Tensor`."""
+    """Whether `op` is one overload, such as `aten.add.Tensor`."""
     return isinstance(op, torch._ops.OpOverload)
 
 
 def is_packet(op: object) -> bool:
-    """Such as `aten.add`."""
+    """Whether `op` is a set of overloads, such as `aten.add`."""
     return isinstance(op, torch._ops.OpOverloadPacket)
 
 
@@ -77,22 +77,22 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> tor
 
 @contextlib.contextmanager
 def without_autocast() -> Iterator[None]:
-    """As a decorator, torch's own class would share what it restores between threads."""
+    """Disables autocast. As a decorator, torch.autocast shares its saved state between threads."""
     with torch.autocast("cpu", enabled=False):
         yield
 
 
 @functools.cache
 def start_autograd() -> None:
-    """Export registers a stand-in GPU. If autograd first runs after that, it starts a thread for
-    the GPU, and then refuses to run in any process that is forked from this one."""
+    """Runs autograd once before torch.export registers a fake GPU. Otherwise autograd starts a
+    thread for that GPU, and then refuses to run in any process that is forked from this one."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.ones((), requires_grad=True)
         torch.autograd.grad(x * x, x)
 
 
 def fake_mode() -> Any:
-    """Sizes are fixed, but for those that depend on the data."""
+    """A fake tensor mode in which sizes are static, except those that depend on the data."""
     # This imports SymPy, which only tracing needs.
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -102,7 +102,7 @@ def fake_mode() -> Any:
 
 
 def clear_tracing_cache() -> None:
-    """It holds every module that was ever an argument of a traced op, such as a delegate."""
+    """Frees the modules, such as delegates, that torch caches as arguments of traced ops."""
     torch._subclasses.FakeTensorMode.cache_clear()
 
 

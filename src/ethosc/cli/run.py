@@ -17,7 +17,7 @@ _SHOWN = 10
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="A .pte, or a fully offloaded .tflite.")],
+    model: Annotated[Path, typer.Argument(help="A compiled .pte or .tflite.")],
     inputs: Annotated[
         list[Path] | None,
         typer.Option(

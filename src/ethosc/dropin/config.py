@@ -95,7 +95,7 @@ def require_config(config: Any) -> Any:
         raise InputError(f"expected a quantization config or None, not {config!r}")
     kind, options = _observer(activation_of(_checked(config), written=True))
     if kind in _REPLACED and options.get("eps", _INT8_FLOOR) not in (_INT8_FLOOR, _INT16_FLOOR):
-        message = f"eps={options['eps']:g} has no effect: ethosc puts no floor under a scale."
+        message = f"eps={options['eps']:g} has no effect: ethosc enforces no minimum scale."
         warnings.warn(message, CompileWarning, stacklevel=3)
     return config
 

@@ -148,8 +148,8 @@ class StateProbe(Probe):
         if decibels(change, levels.scale**2 / 12) < POOR_DB:
             advice = " Try an int16 config for the layers that update it."
             yield (
-                f"The state {self.name} moves by about {change**0.5 / levels.scale:.2g} of its "
-                f"levels in a step, so rounding will make it stall or drift."
+                f"The state {self.name} changes by about {change**0.5 / levels.scale:.2g} "
+                f"quantization steps per call, so rounding will make it stall or drift."
                 + advice
                 * (levels.high - levels.low < 256)
             )

@@ -84,5 +84,7 @@ class Files:
         made = {port.name for port in delegate.metadata.outputs}
         for spec in self.program.signature.outputs:
             if spec.name not in made:
-                raise CompileError(f"a {what} cannot return {spec.name}, an input or a constant")
+                raise CompileError(
+                    f"a {what} cannot return {spec.name}, which is an input or a constant"
+                )
         return delegate

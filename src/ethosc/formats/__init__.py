@@ -1,1 +1,1 @@
-"""Reading and writing the files that ship: .pte, .tflite and C."""
+"""The file formats: .pte, .tflite, the NPU's payload, and NumPy arrays."""

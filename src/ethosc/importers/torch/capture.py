@@ -36,7 +36,7 @@ _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
 def capture(program: ExportedProgram) -> tuple[Model, list[Tensor]]:
-    """The model, and the first value of each input that is its own state.
+    """Returns the model, and the initial value of each state tensor that it keeps.
 
     Parameters become constants. Dynamic shapes become those of the example inputs.
     """
@@ -71,9 +71,9 @@ def capture(program: ExportedProgram) -> tuple[Model, list[Tensor]]:
 def capture_trainable(
     module: fx.GraphModule, shapes: Sequence[Shape] | None = None
 ) -> tuple[Model, list[Shape]]:
-    """The model, at other input `shapes` if any, and the shape of every node's result.
+    """Returns the model and the shape of every node's result. `shapes` overrides the input shapes.
 
-    What training changes stays as calls that name it, and is folded into nothing.
+    Parameters and batch norm statistics become named `PARAMETER` calls, and are never folded.
     """
     arguments = [_input(node) for node in module.graph.find_nodes(op="placeholder")]
     inputs = tuple(x for x in arguments if isinstance(x, Call))
@@ -88,7 +88,7 @@ def capture_trainable(
 
 
 def start_float(program: ExportedProgram) -> Callable[[Sequence[Tensor]], list[Any]]:
-    """Runs the program in PyTorch alone, on a copy of its state. No input changes."""
+    """Returns a function that runs the program in PyTorch, on copies of its state and inputs."""
     signature, stored = program.graph_signature, state.stored_tensors(program)
     copied = {*state.changed_names(program), *signature.buffers}
     stored |= {name: stored[name].clone() for name in copied}
@@ -103,7 +103,7 @@ def start_float(program: ExportedProgram) -> Callable[[Sequence[Tensor]], list[A
                 arguments.append(next(given).clone())
             else:
                 arguments.append(stored[spec.target])
-        # Calling the module itself would be caught by another thread's tracing.
+        # `forward` is called directly, since another thread's tracing would intercept `__call__`.
         results = map_tensors(torch.clone, program.graph_module.forward(*arguments))
         pairs = list(zip(results, signature.output_specs, strict=True))
         stored.update({spec.target: x for x, spec in pairs if spec.target in stored})
@@ -113,7 +113,7 @@ def start_float(program: ExportedProgram) -> Callable[[Sequence[Tensor]], list[A
 
 
 def _refuse_non_finite(program: ExportedProgram) -> None:
-    """A buffer may hold infinities, as a mask does."""
+    """Refuses NaN and infinite weights. A buffer may hold infinities, since masks use them."""
     read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
     stored = state.stored_tensors(program)
     for spec in program.graph_signature.input_specs:
@@ -141,8 +141,10 @@ class _Tracer:
     def __init__(
         self, *, trainable: bool, resized: bool = False, variables: Mapping[str, Call] | None = None
     ) -> None:
-        """If the inputs are `resized`, the shapes that the graph records do not hold. `variables`
-        stand for the attributes that the graph ends by overwriting."""
+        """With `resized`, the input shapes have changed, so the graph's recorded shapes are stale.
+
+        `variables` holds a state input for each attribute that the graph overwrites at its end.
+        """
         self.variables, self.updates = variables or {}, dict[Call, Any]()
         self.trainable, self.resized = trainable, resized
         self.shapes: list[Shape] = []

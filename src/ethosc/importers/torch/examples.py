@@ -57,9 +57,9 @@ def required_count(module: torch.nn.Module) -> int:
 
 
 def from_item(module: torch.nn.Module, item: Item, *, pixels: bool) -> list[Arguments]:
-    """The calls that a first item of data may stand for, the likeliest first.
+    """The argument lists that the first item of data could represent, the most likely first.
 
-    With `pixels`, uint8 data is going to be scaled to float.
+    With `pixels`, uint8 data will be scaled to float, so the example is float too.
     """
     call = _without_label(module, item)
     leaves = torch_private.leaves(call)

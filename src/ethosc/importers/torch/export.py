@@ -70,13 +70,14 @@ def check_inference(program: ExportedProgram) -> None:
 def refuse_hidden_state(
     module: nn.Module, call: Arguments, exported: Callable[[Sequence[torch.Tensor]], list[Any]]
 ) -> None:
-    """Export keeps no assignment to a plain attribute, and no change to a Python number or list.
+    """Refuses a module that keeps state in a way that torch.export does not capture.
 
-    So a module that answers one question differently the second time must do so when exported too.
+    Export drops assignments to plain attributes, and changes to Python numbers and lists. So if the
+    module's output changes over calls with the same input, the exported program's must change too.
     """
     if (duplicate := _copy(module, evaluate=True)) is module:
         return
-    # Zeros could leave any state as it was.
+    # An all-zero example might leave the state unchanged, and so hide it.
     call = torch_private.map_tensors(lambda x: x + 0.5 if x.is_floating_point() else x, call)
 
     def answer() -> tuple[torch.Tensor, ...]:
@@ -89,7 +90,7 @@ def refuse_hidden_state(
             return
         answers.append(answer())
     except Exception:
-        return  # The example's values are at fault.
+        return  # The module cannot run on these values, so the check is skipped.
     first, *later = (_agree(x, tensors_in(exported(tensors_in(call)))) for x in answers)
     if first and not all(later):
         raise InputError(
@@ -122,7 +123,7 @@ def _check_layers(module: nn.Module) -> None:
 
 
 def _same_in_both_modes(module: nn.Module, call: Arguments) -> bool:
-    """Catches `if self.training` and functional dropout, which no layer's type gives away."""
+    """Detects `if self.training` and functional dropout, which layer types do not reveal."""
     results: list[tuple[torch.Tensor, ...] | None] = []
     for evaluate in (False, True):
         args, kwargs = _fresh(call)
@@ -146,8 +147,8 @@ def _training_error(what: str) -> InputError:
 
 
 def _copy(module: nn.Module, *, evaluate: bool) -> nn.Module:
-    """A copy, since a program shares its module's tensors and running it may write to them."""
-    # Derived tensors, such as weight_norm's, refuse deepcopy.
+    """Copies the module, since an exported program shares its tensors and may write to them."""
+    # Non-leaf tensors, such as weight_norm's, cannot be deep-copied.
     derived = {
         id(value): value.detach().clone()
         for layer in module.modules()
@@ -161,14 +162,14 @@ def _copy(module: nn.Module, *, evaluate: bool) -> nn.Module:
             raise InputError("the model is in training mode. Call .eval() on it first.") from error
         return module  # It holds something like a lock or a file; torch.export only reads it.
     if evaluate:
-        # Exported graphs raise from .eval(), even as parts of a larger module.
+        # .eval() raises on an exported graph, even on one inside a larger module.
         for layer in duplicate.modules():
             layer.training = False
     return duplicate
 
 
 def _fresh(call: Arguments) -> Arguments:
-    """Clone the tensors: export merges inputs that are one tensor, and a model may write them."""
+    """Clones the inputs, since export merges repeated tensors and a model may write to them."""
     return torch_private.map_tensors(lambda tensor: tensor.detach().clone(), call)
 
 

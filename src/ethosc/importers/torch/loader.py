@@ -1,4 +1,4 @@
-"""From a PyTorch model in any accepted form to an exported program."""
+"""Turns a PyTorch model in any accepted form into an exported program."""
 
 import os
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Loaded:
     example: tuple[torch.Tensor, ...] | None
     """The inputs that came with the model."""
     module: torch.nn.Module | None
-    """If the program was exported here, from what, and with which `arguments`."""
+    """The module that the program was exported from with `arguments`, if that happened here."""
     arguments: Arguments
 
 
@@ -55,7 +55,7 @@ def load_program(
                 f"Is that not the model's input? {examples.HOW_TO_GIVE}"
             )
     else:
-        raise InputError(f"nothing says what inputs the model takes. {examples.HOW_TO_GIVE}")
+        raise InputError(f"the model's input shapes are not known. {examples.HOW_TO_GIVE}")
 
     check_inference(program)
     specs = input_specs(program)

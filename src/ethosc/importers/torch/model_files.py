@@ -118,7 +118,7 @@ def _from_python(path: Path, name: str) -> tuple[TorchModel, Any]:
         with _running(path):
             value = value()
         if is_class and isinstance(value, torch.nn.Module):
-            value.eval()  # Nobody else had the chance to.
+            value.eval()  # It was built here, so the user could not call eval().
     example = getattr(script, "ModelInputs", None) if name == "ModelUnderTest" else None
     if isinstance(value, tuple | list) and len(value) == 2:
         value, example = value
@@ -130,7 +130,7 @@ def _from_python(path: Path, name: str) -> tuple[TorchModel, Any]:
 
 @contextlib.contextmanager
 def _running(path: Path) -> Iterator[None]:
-    """Let a model file import its neighbours, and report its exceptions as its own."""
+    """Lets a model file import its neighbours, and reports its errors with the file and line."""
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)
     try:

@@ -1,4 +1,4 @@
-"""In-place ops, state, and training mode: what stands between a graph and a pure function."""
+"""Handles what keeps a graph from being a pure function: in-place ops, state and training mode."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ethosc.graph.model import aten
 from ethosc.torch_private import is_mutable, is_overload, named_arguments, schema
 
 _TRAINING_ARGUMENTS = ("train", "training")
-# These hand back their argument itself when there is nothing to do.
+# These ops return their input itself, and not a copy, when they have nothing to do.
 _MAY_RETURN_INPUT = {
     aten.dropout.default,
     aten.feature_dropout.default,
@@ -63,10 +63,10 @@ def _writes(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def needs_functionalizing(module: fx.GraphModule) -> bool:
-    """Whether an in-place op is seen other than through its own result.
+    """Whether any in-place write is visible other than through that op's own result.
 
-    If none is, each can simply be read as its functional twin, which is far quicker than asking
-    PyTorch to functionalize the graph.
+    If none is, each in-place op can be replaced by its functional version, which is far quicker
+    than asking PyTorch to functionalize the graph.
     """
     order = {node: index for index, node in enumerate(module.graph.nodes)}
     for write in _writes(module):
@@ -93,7 +93,7 @@ def written(module: fx.GraphModule) -> set[str]:
 
 
 def state_attributes(module: fx.GraphModule) -> list[str]:
-    """The module's tensors that it changes, but for a batch norm's count."""
+    """The names of the tensors that the module changes, except batch norm's batch counter."""
     changed = written(module)
     nodes = (node for node in module.graph.find_nodes(op="get_attr") if node.name in changed)
     return [

@@ -14,16 +14,19 @@ from ethosc.graph.model import leaves, map_leaves
 from ethosc.importers import builder
 from ethosc.torch_private import Arguments
 
-# The fewest ops that one step of each recurrent layer is opened up into.
+# The fewest ops that one time step of each recurrent layer expands into.
 _OPS_PER_STEP = {torch.lstm: 12, torch.gru: 12, torch.rnn_tanh: 3, torch.rnn_relu: 3}
 
 
 class _TooMany(BaseException):
-    """No `except Exception` in the model can stop it."""
+    """Derives from BaseException, so that an `except Exception` in the model cannot catch it."""
 
 
 def refuse_too_many_ops(module: nn.Module, call: Arguments) -> None:
-    """The module may be changed. Nothing is refused if it needs its inputs' values to run."""
+    """Raises if the module has too many ops. This runs the module, and so may change it.
+
+    The check is skipped if the module needs the values of its inputs to run.
+    """
     args, kwargs = torch_private.map_tensors(lambda x: x.detach().to("meta"), call)
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), _Counter():
@@ -34,11 +37,11 @@ def refuse_too_many_ops(module: nn.Module, call: Arguments) -> None:
             "recurrent layers are unrolled: compile one step, and keep its state between calls."
         ) from None
     except Exception:
-        return  # Export says what is wrong, if anything is.
+        return  # If this is a real fault, export will report it.
 
 
 class _Counter(TorchFunctionMode):
-    """What depends on the inputs is on the meta device. The rest is constant, so not counted."""
+    """Counts ops on meta tensors, which depend on the inputs. All other tensors are constant."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,7 +55,7 @@ class _Counter(TorchFunctionMode):
             return function(*args, **given[1])
         if function in _OPS_PER_STEP:
             self._add(_OPS_PER_STEP[function] * _steps(*args))
-        # A loop repeats its calls, and working out a shape is the slow part.
+        # Results are cached, because loops repeat their calls and shape inference is slow.
         key = function, repr(map_leaves(_described, given))
         if (result := self._results.get(key)) is None:
             args, kwargs = map_leaves(lambda x: x.to("meta") if isinstance(x, Tensor) else x, given)

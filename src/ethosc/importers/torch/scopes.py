@@ -1,4 +1,4 @@
-"""Reads where an FX node came from, and writes that so that it survives another export."""
+"""Reads an FX node's module path and source line, and stores them to survive another export."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def scope_meta(scope: Scope) -> dict[str, Any]:
 
 
 def keep_identities(graph: torch.fx.Graph) -> None:
-    """Another export, or a decomposition, would give its nodes other names and ops."""
+    """Records each node's name and op, which another export or a decomposition would change."""
     for node in graph.nodes:
         if node.op == "call_function":
             scope, custom = read_scope(node), node.meta.get("custom", {})

@@ -23,7 +23,7 @@ def stored_tensors(program: ExportedProgram) -> dict[Any, Any]:
 
 
 def changed_names(program: ExportedProgram) -> set[str]:
-    """Of the stored tensors, whether they are changed in place or by an output."""
+    """The names of the stored tensors that the program changes, in place or through an output."""
     signature, written = program.graph_signature, mutation.written(program.graph_module)
     stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     returned = {spec.target for spec in signature.output_specs}
@@ -31,7 +31,7 @@ def changed_names(program: ExportedProgram) -> set[str]:
 
 
 def refuse_aliases(program: ExportedProgram, changed: set[str]) -> None:
-    """Export takes two views of one tensor for two tensors, so a write would reach only one."""
+    """Export treats two views of one tensor as separate, so a write would reach only one."""
     read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
     stored, owners = stored_tensors(program), dict[int, str]()
     for spec in program.graph_signature.input_specs:
@@ -46,15 +46,16 @@ def refuse_aliases(program: ExportedProgram, changed: set[str]) -> None:
 
 @torch.no_grad()
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    """With no op in place, and each stored tensor's new value as an output."""
-    # PyTorch does this only for buffers. One that is not persistent is stored as a constant is.
+    """The program with no in-place ops, and each changed tensor's new value as an output."""
+    # PyTorch functionalizes only buffers, so constants are relabelled as non-persistent buffers,
+    # which are stored in the same way.
     signature = program.graph_signature
     inputs = [
         replace(x, kind=InputKind.BUFFER, persistent=False)
         if x.kind is InputKind.CONSTANT_TENSOR else x
         for x in signature.input_specs
     ]  # fmt: skip
-    # It fails on a tensor that has a second, unread name, as a Hugging Face cache does.
+    # PyTorch fails on a tensor that also has an unused name, as in a Hugging Face cache.
     read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
     unread = {x.target for x in inputs if x.kind is InputKind.BUFFER and x.arg.name not in read}
     state_dict, constants = (
@@ -75,7 +76,7 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
 
 
 def _with_own_sources(graph: fx.Graph) -> fx.Graph:
-    """PyTorch loses count of the outputs if one value is copied into two buffers."""
+    """Clones a value that is copied into two buffers, or PyTorch would miscount the outputs."""
     graph, sources = copy.deepcopy(graph), set()
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         source = given = node.args[1]

@@ -1,4 +1,4 @@
-"""Imports a .tflite, quantized or float. docs/tflite.md says what is kept of it."""
+"""Imports a .tflite, quantized or float. docs/tflite.md says what the import preserves."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ MAX_ACTIVATIONS = 1 << 29
 def read(
     file: Path | bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str], exact: bool
 ) -> Source:
-    """With `exact`, quantized operators give the bytes that the reference kernels do."""
+    """With `exact`, quantized operators are bit-exact with TFLite's reference kernels."""
     if isinstance(file, bytes):
         return _read(file, example_inputs, notes, end_at, exact)
     check_file(file, MAX_FILE_BYTES)
@@ -78,7 +78,10 @@ class _File:
         self._exact: Importer | None = None
 
     def imported(self, kept: Mapping[int, str], exact: bool) -> Importer:
-        """`kept` says why operators, by position, must stay as they are."""
+        """Imports the file, and leaves on the CPU any operator whose conversion LiteRT contradicts.
+
+        `kept` maps the positions of operators that must stay on the CPU to the reasons.
+        """
         while True:
             importer = Importer(self._model, self.witness, kept, self._tables if exact else None)
             if not (misread := self.witness.disagreements(importer)):
@@ -95,7 +98,7 @@ class _File:
         )  # fmt: skip
 
     def _reference(self) -> Callable[[Sequence[torch.Tensor]], list[Any]]:
-        """LiteRT, or where that cannot stand for TFLite Micro, the exact import."""
+        """Runs LiteRT, or the exact import if LiteRT's results would differ from TFLite Micro's."""
         if self.witness.is_complete:
             return self.witness.start()
         importer, outputs = self._exact or self.imported({}, True), None
@@ -114,7 +117,10 @@ class _File:
         return run
 
     def _keeping(self, importer: Importer, on_cpu: Mapping[Call, str]) -> Source | None:
-        """TFLite Micro has no ATen ops, so an operator is on the NPU whole or not at all."""
+        """Imports the file again if a call of a converted operator has ended up on the CPU.
+
+        TFLite Micro has no ATen ops, so an operator runs either wholly on the NPU or not at all.
+        """
         more: dict[int, str] = {}
         for call, reason in on_cpu.items():
             position = importer.positions.get(call.origin)
@@ -134,7 +140,7 @@ def _require_compilable(model: Any) -> None:
             "Give the .tflite that it was compiled from"
         )
     if not graph.inputs or not graph.outputs or len(set(graph.inputs)) < len(graph.inputs):
-        raise InputError("the model must have inputs, each of them once, and outputs")
+        raise InputError("the model must have inputs and outputs, and list no input twice")
     for index in (*graph.inputs, *graph.outputs):
         tensor = graph.tensors[index]
         name, encoding = tflite_model.name_of(tensor), Encoding.of(tensor)

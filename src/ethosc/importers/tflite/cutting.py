@@ -9,7 +9,7 @@ from ethosc.formats import tflite_model
 from ethosc.importers.ends import require_known
 from ethosc.messages import short_name
 
-# These change a variable, so an output may need them though it reads none of their results.
+# These write a variable, so an output may depend on them without reading a result of theirs.
 _WRITES_STATE = ("ASSIGN_VARIABLE", "CALL_ONCE")
 _DESCRIBES_OUTPUTS = "TFLITE_METADATA"
 
@@ -19,7 +19,7 @@ def end_at(model: Any, names: Sequence[str]) -> None:
     graph = model.subgraphs[0]
     made = (index for operator in reversed(graph.operators) for index in operator.outputs)
     tensors = {tflite_model.name_of(graph.tensors[index]): index for index in made}
-    # Reports give a fused tensor by the first of its names.
+    # Reports show only the first of a fused tensor's names, so that name is accepted too.
     tensors = {short_name(name): index for name, index in tensors.items()} | tensors
     require_known(names, tensors)
     graph.outputs = [tensors[name] for name in names]

@@ -1,4 +1,4 @@
-"""Turns a .tflite's main graph into a `Model` of real values, with its state as last arguments."""
+"""Turns a .tflite's main graph into a float `Model`, with its state as the last inputs."""
 
 from __future__ import annotations
 
@@ -46,13 +46,13 @@ from ethosc.ir import Origin
 from ethosc.messages import short_name, summary
 
 MAX_OPERATORS = 20_000
-"""With loops unrolled."""
+"""The most operators that unrolled loops and other subgraphs may add."""
 _VARIABLE_OPERATORS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
 _RANDOM = ("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL")
 
 
 class Importer:
-    """After it is made, `model`, `signature` and `storage` are the result."""
+    """Imports the file when constructed. The results are `model`, `signature` and `storage`."""
 
     def __init__(
         self, file: Any, witness: Witness, kept: Mapping[int, str], tables: exact.Tables | None
@@ -60,12 +60,12 @@ class Importer:
         """With `tables`, quantized operators keep the reference kernels' own arithmetic."""
         self.exact, self._tables = tables is not None, tables
         self.unwitnessed: set[str] = set()
-        """Operators that were converted by their meaning, since no kernel shows their bytes."""
+        """Operators that were converted without exact arithmetic, since LiteRT cannot run them."""
         self.kept = dict(kept)
-        """Why operators of the main graph, by position, stay as they are."""
+        """Why each operator stays on the CPU unchanged, by its position in the main graph."""
         self.positions: dict[Origin, int] = {}
         self.tensors: dict[Call, int] = {}
-        """The tensor of the main graph that each call makes, if any."""
+        """For each call that computes a tensor of the main graph, that tensor's index."""
         self._file, self._main, self._witness = file, file.subgraphs[0], witness
         self._seen, self._values = witness.calls[0], dict[int, Any]()
         self._uses = Counter(i for x in self._main.operators for i in set(x.inputs))
@@ -77,7 +77,8 @@ class Importer:
         self._open = fix_results(file, self._seen)
         """Tensors whose shapes may depend on the data."""
         self._unranged: dict[int, str] = {}
-        """Tensors without a scale that come from an operator which LiteRT lacks, and its name."""
+        """Maps each unquantized tensor after an operator that LiteRT cannot run to that op's name.
+        """
         self._scope, self._count = Scope(Origin()), 0
 
         main = self._main
@@ -126,7 +127,7 @@ class Importer:
         return tflite_model.name_of(self._main.tensors[index])
 
     def _label(self, operator: Any) -> str:
-        """An operator has no name but that of its result."""
+        """Operators have no names in a .tflite, so one is labelled by its first output tensor."""
         if not operator.outputs:
             return "no result"
         return short_name(self._name(operator.outputs[0])) or f"tensor {operator.outputs[0]}"
@@ -140,7 +141,7 @@ class Importer:
         )  # fmt: skip
 
     def _leaving(self, index: int) -> Any:
-        """For an output or a kept operator: the call whose levels are just the tensor's."""
+        """The value that an output or a CPU operator reads, encoded as the file's tensor is."""
         x, tensor = self._value(self._main, self._values, index), self._main.tensors[index]
         encoding = Encoding.of(tensor)
         if isinstance(x, Tensor) and not tflite_model.is_constant(self._file, tensor):
@@ -159,7 +160,10 @@ class Importer:
         tensor = graph.tensors[index]
         if tensor.isVariable:
             if graph is not self._main or self._uses[index] > 1:
-                raise InputError(f"variable {tflite_model.name_of(tensor)!r} is not one operator's")
+                raise InputError(
+                    f"variable {tflite_model.name_of(tensor)!r} must be used by only one operator, "
+                    "in the main graph"
+                )
             return self._state(index, tensor, self._name(index), StateKind.VARIABLE)
         if index not in values:
             if not tflite_model.is_constant(self._file, tensor):
@@ -200,7 +204,7 @@ class Importer:
             self._mark_unranged(operator, name)
 
     def _follow_unknown(self, position: int) -> None:
-        """No range can be calibrated behind an operator that cannot be run."""
+        """Keeps an operator on the CPU if an unknown operator leaves its input with no range."""
         operator = self._main.operators[position]
         if source := next(filter(None, map(self._unranged.get, operator.inputs)), None):
             reason = f"LiteRT cannot run the {source} before it, so it has no range"
@@ -214,7 +218,7 @@ class Importer:
                 self._unranged[index] = source
 
     def _fold(self, name: str, operator: Any) -> bool:
-        """What depends on constants alone, LiteRT has already computed."""
+        """If an operator's inputs are all constant, replaces it with LiteRT's results."""
         tensors = [self._main.tensors[i] for i in operator.inputs if i >= 0]
         is_pure = not tflite_model.is_custom(self._file, operator) and name not in _RANDOM
         is_pure &= not tflite_model.subgraph_fields(operator)
@@ -236,7 +240,7 @@ class Importer:
     def _convert(self, graph: Any, operator: Any, values: dict[int, Any]) -> None:
         node, is_main = self._node(graph, operator, values), graph is self._main
         if not is_main and (count := self._count + 1) > MAX_OPERATORS:
-            raise NotConverted(f"unrolled, it has over {MAX_OPERATORS:,} operators")
+            raise NotConverted(f"it has over {MAX_OPERATORS:,} operators when unrolled")
         self._count = self._count if is_main else count
         operands = [self._value(graph, values, index) for index in operator.inputs]
         if is_main and self._open.intersection(operator.inputs):
@@ -252,7 +256,9 @@ class Importer:
         results = self._results(node, operands, self._tables)
         for index, x in zip(operator.outputs, results, strict=True):
             if is_main and index in self._seen and self._seen[index].shape != tuple(x.shape):
-                raise NotConverted("as ethosc reads it, its result has another shape than LiteRT's")
+                raise NotConverted(
+                    "ethosc's conversion of it gives a different shape from LiteRT's"
+                )
         for index, x in zip(operator.outputs, results, strict=True):
             if is_main and isinstance(x, Call) and x.scope is None:
                 self.tensors[x] = index
@@ -291,13 +297,14 @@ class Importer:
             ArithmeticError, AssertionError, AttributeError, CompileError, LookupError,
             RuntimeError, TypeError, ValueError,
         ) as error:  # fmt: skip
-            # LiteRT has run it, so it is valid: just not in a form that the converter knows.
+            # The operator is valid, since LiteRT has run it, but the converter does not know this
+            # form.
             raise NotConverted(
                 f"ethosc does not know this form of it ({summary(error)})"
             ) from error
 
     def _exactly(self, node: TfliteNode, operands: list[Any], tables: exact.Tables | None) -> Any:
-        """The results in the reference kernel's arithmetic, or None if their meaning will do."""
+        """The results in the reference kernel's arithmetic, or None to use the float converter."""
         tensors = [node.graph.tensors[i] for i in (*node.operator.inputs, *node.operator.outputs)]
         if any(map(is_offset, tensors)) and node.name not in ("DEQUANTIZE", "RESHAPE"):
             if node.name != "SOFTMAX" or is_offset(tensors[0]):
@@ -312,7 +319,7 @@ class Importer:
             return None
 
     def _quantize_in_place(self, node: TfliteNode, x: Any) -> bool:
-        """A float tensor that is only ever quantized is made so from the start."""
+        """Folds a QUANTIZE into the call or input before it, if nothing else reads the float."""
         is_float = Encoding.of(node.tensor(0)).dtype == "float32" and isinstance(x, Call)
         if not is_float or x.quant or not node.out.scale or self._uses[node.operator.inputs[0]] > 1:
             return False
@@ -338,7 +345,7 @@ class Importer:
             finally:
                 self._current = current
             if not all(isinstance(x, Tensor) for x in self._first.values()):
-                raise NotConverted("it gives a variable a first value that is not constant")
+                raise NotConverted("it gives a variable an initial value that is not constant")
         elif node.name == "ASSIGN_VARIABLE":
             self._current[operands[0]] = operands[1]
         else:
@@ -431,13 +438,14 @@ def _as_stored(x: Any, encoding: Encoding) -> Any:
         x = builder.call(aten._to_copy.default, x, dtype=real_dtype(encoding))
     is_new = isinstance(x, Call) and x.scope is None and x.quant is None
     if quant and is_new and x.has(Trait.POINTWISE) and len(set(x.inputs)) == 1:
-        # Lowering may give a function that only scales its input's levels, and so never saturate.
+        # Lowering may turn a function that only scales into a change of scale, which never
+        # saturates. The clamp keeps the saturation that the file's tensor has.
         x = builder.call(aten.clamp.default, x, quant.low, quant.high)
     return rounded(x, quant)
 
 
 def _copy(x: Any, like: Call) -> Any:
-    """An edge of its own, stored as `like` is if that is stated."""
+    """A separate copy of x for an output, with the quantization of `like` if that has any."""
     if not isinstance(x, Call) or not x.is_float:
         return x
     quant = like.quant or x.quant

@@ -1,4 +1,4 @@
-"""An operator that stays in the output as it was, as one call of the graph."""
+"""Represents an operator that stays on the CPU unchanged as one call of the graph."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ethosc.runtime.litert import LiteRtModel
 @dataclass(frozen=True)
 class Operand:
     index: int
-    """In the model that holds the operator alone."""
+    """The tensor's index in the single-operator model, `KeptOperator.alone`."""
     encoding: Encoding
     shape: Shape
 
@@ -29,14 +29,14 @@ class Operand:
 class KeptOperator:
     position: int
     operands: tuple[int, ...]
-    """The tensors of the original that the call's arguments stand for."""
+    """For each of the call's arguments, the index of its tensor in the original model."""
     alone: bytes | None
-    """None if LiteRT cannot run it."""
+    """A .tflite that holds only this operator, or None if LiteRT cannot run it."""
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     """Its results, then the next value of each variable tensor."""
     equivalent: Model | None
-    """In ATen ops, for a .pte."""
+    """The same computation in ATen ops, for a .pte. None if it cannot be converted."""
 
     @cached_property
     def interpreter(self) -> LiteRtModel:

@@ -1,6 +1,7 @@
-"""Writes MediaPipe's custom operators as builtins, which LiteRT can witness and the NPU can run.
+"""Rewrites MediaPipe's custom operators as builtins, which both LiteRT and the NPU can run.
 
-An operator in a form that has no such spelling stays as it is. Their options are C structs of ints.
+An operator with no equivalent in builtins is left unchanged. The options of these operators are C
+structs of ints.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from ai_edge_litert import schema_py_generated as schema
 from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Assembly, Encoding
 
-# As TFLite's C API numbers them, which is not as its schema does.
+# The padding codes of TFLite's C API, which differ from those of its schema.
 _SAME, _VALID = 1, 2
-# A pool adds this to each index, which it returns as a float.
+# MaxPoolingWithArgmax2D returns each index as a float, with this offset added.
 _INDEX_OFFSET = 0.1
 
 
@@ -40,7 +41,7 @@ class _Editor(Assembly):
     def __init__(self, model: Any) -> None:
         self.model, self.main = model, model.subgraphs[0]
         self.taps: dict[int, int] = {}
-        """For each pool's float indices, the tensor that has them as integers."""
+        """Maps each pool's tensor of float indices to the tensor that holds them as integers."""
 
     def shape(self, index: int) -> list[int]:
         return self.main.tensors[index].shape
@@ -87,7 +88,10 @@ def _transposed_convolution(
 
 
 def _side(options: list[int]) -> int:
-    """Of a pool's window, if that is a square that tiles the image. Otherwise 0."""
+    """The side of a pool's window, if that is a square whose stride equals its side.
+
+    Otherwise 0.
+    """
     is_tiled = len(options) > 5 and options[0] in (_SAME, _VALID) and len(set(options[1:5])) == 1
     return max(options[1], 0) if is_tiled else 0
 

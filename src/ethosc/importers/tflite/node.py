@@ -1,4 +1,4 @@
-"""What a converter knows of the operator that it turns into ATen calls."""
+"""The registry of converters, and the view of an operator that each turns into ATen calls."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ _TANH = 4
 
 
 class NotConverted(Exception):
-    """The operator stays as it is. The text says why."""
+    """Raised to leave an operator on the CPU unchanged. The message tells the user why."""
 
 
 def converts(*names: str, on_levels: bool = False) -> Callable[[Function], Function]:
-    """Registers `function(node, *operands)`, which gives the builtin's result or results.
+    """Registers `function(node, *operands)`, which returns the builtin's result or results.
 
-    Operands are real values: `Call`s, or tensors if constant, or None if left out. The caller
-    applies the result's quantization. A kernel that works `on_levels` hands on those of its first
-    operand, whatever scale the file gives its result.
+    Operands are dequantized: `Call`s, or tensors if constant, or None if left out. The caller
+    quantizes the result. Set `on_levels` if the TFLite kernel passes on its first operand's stored
+    integers without rescaling them, whatever scale the file gives the result.
     """
 
     def register(function: Function) -> Function:
@@ -45,7 +45,7 @@ def converts(*names: str, on_levels: bool = False) -> Callable[[Function], Funct
 
 
 def qparams(encoding: Encoding) -> QParams | None:
-    """The NPU has uint8 as int8."""
+    """The quantization parameters, if any. uint8 becomes int8, which is what the NPU uses."""
     if encoding.scale is None:
         return None
     zero_point = encoding.zero_point - 128 * (encoding.dtype == "uint8")
@@ -53,7 +53,7 @@ def qparams(encoding: Encoding) -> QParams | None:
 
 
 def rounded(x: Any, quant: QParams | None) -> Any:
-    """A call that a converter has just made takes the rounding itself. Any other is copied."""
+    """Quantizes x. A call that a converter has just made takes `quant`, and any other is cloned."""
     if quant is None or (isinstance(x, Call) and x.quant == quant):
         return x
     if isinstance(x, Tensor):
@@ -112,17 +112,20 @@ class TfliteNode:
         return qparams(Encoding.of(self.tensor(position)))
 
     def reach(self, position: int) -> float:
-        """The most that an operand can be from zero, if it is quantized."""
+        """The largest magnitude that a quantized operand can have, or 0 if it is not quantized."""
         quant = self.quant(position)
         return quant.peak * quant.scale if quant else 0.0
 
     def inner(self, x: Any, reach: float) -> Any:
-        """A step within a quantized operator, which the file gives no scale."""
+        """Quantizes an intermediate value of a quantized operator to int16, over +/- `reach`."""
         is_quantized = self.out.scale is not None and reach > 0
         return rounded(x, QParams.covering(-reach, reach, INT16) if is_quantized else None)
 
     def bias(self, bias: Any, position: int, x: int = 0, weights: int = 1) -> Any:
-        """Integer kernels take its step from the input's and the weights', and ignore its own."""
+        """Dequantizes a bias as the integer kernels do.
+
+        They use the input's scale times the weights' scale, and ignore the bias tensor's own.
+        """
         steps = tflite_model.quantization(self.tensor(weights))[0]
         if not isinstance(bias, Tensor) or not (quant := self.quant(x)) or not len(steps):
             return bias
@@ -139,5 +142,5 @@ class TfliteNode:
                 else call(aten.clamp.default, x, *CLAMPS[code])
             )
         if code and code != _TANH:
-            raise NotConverted(f"its fused activation is number {code}")
+            raise NotConverted(f"its fused activation has the unsupported code {code}")
         return call(aten.tanh.default, x) if code else x

@@ -1,4 +1,4 @@
-"""Fixes the sizes that a .tflite leaves open."""
+"""Gives fixed values to the sizes that a .tflite leaves dynamic."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _COUNTING = ("WHERE", "UNIQUE", "RANGE", "SEGMENT_SUM", "NON_MAX_SUPPRESSION")
 
 
 def fix_inputs(model: Any, example_inputs: Any) -> tuple[Tensor, ...]:
-    """Gives the inputs the example's shapes. Returns its tensors, if it has any, in their order."""
+    """Gives the inputs the example's shapes, and returns the example's tensors in input order.
+
+    Returns nothing if there is no example, or if it gives only shapes.
+    """
     graph = model.subgraphs[0]
     tensors = [graph.tensors[index] for index in graph.inputs]
     names = list(map(tflite_model.name_of, tensors))
@@ -35,7 +38,7 @@ def fix_inputs(model: Any, example_inputs: Any) -> tuple[Tensor, ...]:
         if len(sizes) != len(shape) or any(
             a not in (b, -1) for a, b in zip(sizes, shape, strict=True)
         ):
-            raise InputError(f"input {name!r} has shape {sizes}, and its example {shape}")
+            raise InputError(f"input {name!r} has shape {sizes}, but its example has {shape}")
         _resize(tensor, shape)
     return () if any(map(_is_shape, given)) else tuple(given)
 
@@ -54,9 +57,9 @@ def _in_order(example_inputs: Any, names: list[str]) -> list[Any]:
 
 
 def fix_results(model: Any, seen: Mapping[int, np.ndarray]) -> set[int]:
-    """Gives each result the shape that it had in a run. TFLite Micro infers none of them.
+    """Gives each result the shape that it had in a LiteRT run, since TFLite Micro infers no shapes.
 
-    Returns the tensors that may have another shape for other data.
+    Returns the tensors whose shapes may differ for other input data.
     """
     graph, varying, from_data = model.subgraphs[0], set[int](), set(model.subgraphs[0].inputs)
     for operator in graph.operators:
@@ -79,12 +82,12 @@ def _declared(tensor: Any) -> list[int]:
 
 
 def _is_open(tensor: Any) -> bool:
-    """Converters leave the first axis open as a matter of course."""
+    """Whether any axis but the first is dynamic. Converters routinely leave the batch dynamic."""
     return -1 in _declared(tensor)[1:]
 
 
 def _require_sized(tensor: Any, name: str) -> None:
-    """Converters write 1 for a size that they do not know."""
+    """Refuses an input with a dynamic size, which converters store as a placeholder of 1."""
     sizes = _declared(tensor)
     if (-1, 1) in zip(sizes[1:], tensor.shape[1:], strict=False):
         shape = ", ".join("?" if size < 0 else str(size) for size in sizes)

@@ -23,7 +23,7 @@ def stored(encoding: Encoding, x: Tensor) -> np.ndarray:
 
 
 def constant_of(tensor: Any, levels: np.ndarray | None) -> Any:
-    """Its real values, or NotImplemented if they cannot be read."""
+    """The tensor's dequantized values, or NotImplemented if they cannot be read."""
     if levels is None:
         return NotImplemented
     scales, zero_points = tflite_model.quantization(tensor)
@@ -54,7 +54,7 @@ def is_offset(tensor: Any) -> bool:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether its encoding says all that there is to say."""
+    """Whether the tensor has a supported type, and its `Encoding` describes it completely."""
     encoding, (scales, zero_points) = Encoding.of(tensor), tflite_model.quantization(tensor)
     has_scale = encoding.dtype != "float32" and scales.any()
     if encoding.dtype == "int32" and np.all(scales == 1) and not zero_points.any():

@@ -1,4 +1,4 @@
-"""Stores sparse weights dense, and the weights of dynamic-range layers as floats.
+"""Converts sparse weights to dense ones, and the weights of dynamic-range layers to floats.
 
 Both forms only make a file smaller, and TFLite Micro runs neither. In a dynamic-range layer LiteRT
 also rounds the float input to 8 bits as it runs, which the NPU has no reason to imitate.
@@ -14,7 +14,7 @@ from ethosc.formats import tflite_model
 from ethosc.formats.tflite_model import Assembly, Encoding
 from ethosc.runtime.litert import LiteRtModel
 
-# Where each layer has its input. Its weights are always its second operand.
+# The position of each layer's input among its operands. The weights are always the second.
 _LAYERS = {
     "CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "FULLY_CONNECTED": 0, "BATCH_MATMUL": 0,
     "TRANSPOSE_CONV": 2,
@@ -35,7 +35,7 @@ def densify(model: Any) -> None:
 
 
 def _dense(model: Any, tensor: Any) -> np.ndarray:
-    """By LiteRT's own DENSIFY, which knows every sparse format."""
+    """Decodes a sparse tensor with LiteRT's DENSIFY, which knows every sparse format."""
     alone = Assembly(model)
     dense = Encoding(Encoding.of(tensor).dtype).tensor("dense", tensor.shape)
     source, result = alone.add_tensor(alone.copied(tensor)), alone.add_tensor(dense)
@@ -55,7 +55,7 @@ def dequantize_dynamic_range(model: Any) -> None:
             if Encoding.of(x).dtype != "float32":
                 continue
             if index not in floats and (real := _real(model, graph.tensors[index])) is not None:
-                # Another operator, such as a look-up, may still read the levels.
+                # A new tensor is added, since another operator may still read the int8 one.
                 name = tflite_model.name_of(graph.tensors[index])
                 floats[index] = len(graph.tensors)
                 graph.tensors.append(Encoding("float32").tensor(name, real.shape))
@@ -64,7 +64,7 @@ def dequantize_dynamic_range(model: Any) -> None:
 
 
 def _real(model: Any, tensor: Any) -> np.ndarray | None:
-    """None unless the tensor is constant, and holds signed levels that have scales."""
+    """The dequantized weights, or None unless the tensor is a constant int8 with scales."""
     if not tflite_model.is_constant(model, tensor):
         return None
     levels, scales = tflite_model.levels(model, tensor), tflite_model.quantization(tensor)[0]

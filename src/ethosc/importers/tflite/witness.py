@@ -1,4 +1,4 @@
-"""The original in LiteRT's reference kernels: for shapes, to check the import, and to judge by."""
+"""Runs the original in LiteRT's reference kernels, to find shapes, check ops and measure error."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from ethosc.messages import summary
 from ethosc.runtime.litert import LiteRtError, LiteRtModel
 
 STATEFUL_CALLS = 4
-# An operator that is not exact may be off by this share of its result, and so many levels besides.
+# An inexact operator may have this relative error, plus this many quantization steps.
 _SHARE, _LEVELS = 0.05, 1.5
-# LiteRT rounds these otherwise than TFLite Micro and Vela do.
+# LiteRT rounds these differently from TFLite Micro and Vela.
 _DISPUTED = ("FULLY_CONNECTED", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 class Imported(Protocol):
-    """What is checked: the result of importing the main graph."""
+    """The result of importing the main graph, which `Witness.disagreements` checks."""
 
     model: Model
     signature: Signature
@@ -47,7 +47,10 @@ class Witness:
         """The positions of the operators that LiteRT cannot run."""
         try:
             self.calls = self._record(given)
-            """For a few calls in a row, what each tensor of the main graph held."""
+            """The values of the main graph's tensors in each run.
+
+            Stateful models run a few times.
+            """
         except LiteRtError:
             if not (more := _refused_operators(model, self.unknown)):
                 raise
@@ -66,7 +69,7 @@ class Witness:
         return name in _DISPUTED and bool(Encoding.of(graph.tensors[operator.outputs[0]]).scale)
 
     def _record(self, given: Sequence[Tensor]) -> list[dict[int, np.ndarray]]:
-        """Noise stands for the results of the unknown operators."""
+        """Runs the model and records its tensors. Noise replaces unknown operators' results."""
         model = _without(self._model, self.unknown)
         graph, self._content = model.subgraphs[0], tflite_model.pack(model)
         has_state = any(x.isVariable for x in graph.tensors)
@@ -113,7 +116,7 @@ class Witness:
                     or tflite_model.subgraph_fields(operator)
                 )
                 if not _agrees(value, wanted, call.quant.scale if call.quant else 0, is_strict):
-                    found[position] = "as ethosc reads it, it does not give LiteRT's result"
+                    found[position] = "ethosc's conversion of it does not give LiteRT's result"
                 return wanted
 
             inputs = [self._real(index, tensors) for index in self._graph.inputs]
@@ -122,15 +125,18 @@ class Witness:
             try:
                 outputs = imported.model.run(inputs, witnessed)
             except RuntimeError as error:
-                # Shape inference lets operands through that the kernel refuses, as of mixed types.
+                # Shape inference accepts some operands that the kernel refuses, such as mixed
+                # types.
                 position = imported.positions.get(waiting[0].origin) if waiting else None
                 if position is None or position in imported.kept or is_out_of_memory(error):
                     raise
-                return found | {position: f"as ethosc reads it, it cannot run ({summary(error)})"}
+                return found | {
+                    position: f"ethosc's conversion of it cannot run ({summary(error)})"
+                }
         return found
 
     def _feed(self, inputs: Sequence[Tensor]) -> dict[int, np.ndarray]:
-        """Integers are taken for levels."""
+        """Encodes float inputs as the file stores them. Integer inputs are already quantized."""
         feed = {}
         for index, x in zip(self._graph.inputs, inputs, strict=True):
             encoding = self._encodings[index]
@@ -159,7 +165,11 @@ def _agrees(actual: Tensor, wanted: Tensor, step: float, is_strict: bool) -> boo
 
 
 def _noise(tensor: Any, random: np.random.Generator) -> np.ndarray:
-    """Plain integers may be indices, so they are zeros. Bytes are likelier to be pixels."""
+    """Random data for an input.
+
+    Unquantized integers may be indices, so they are all zero. The exception is uint8, which is more
+    likely to hold pixels.
+    """
     encoding, shape = Encoding.of(tensor), tensor.shape
     dtype = np.dtype(encoding.dtype)
     if encoding.scale is None and dtype != np.uint8:
@@ -171,7 +181,10 @@ def _noise(tensor: Any, random: np.random.Generator) -> np.ndarray:
 
 
 def _misread_operators(model: Any) -> list[int]:
-    """LiteRT takes the state of any integer SVDF for int16. TFLite Micro has one of int8 too."""
+    """The positions of SVDFs with int8 state, which LiteRT misreads as int16.
+
+    TFLite Micro supports both types.
+    """
     graph = model.subgraphs[0]
     return [
         position
@@ -191,7 +204,7 @@ def _refused_operators(model: Any, known: Sequence[int]) -> list[int]:
         content, places = tflite_model.single_operator(model, position)
         read = {i: graph.tensors[i] for i in operator.inputs if i >= 0}
         computed = {i: x for i, x in read.items() if not tflite_model.is_constant(model, x)}
-        # Alone, it would be given zeros for sizes that are computed, and so fail for no fault.
+        # Run alone, it would get zeros for its computed sizes, and fail even though it is valid.
         has_sizes = any(Encoding.of(x) == Encoding("int32") for x in computed.values())
         if has_sizes and not tflite_model.is_custom(model, operator):
             continue
@@ -200,7 +213,7 @@ def _refused_operators(model: Any, known: Sequence[int]) -> list[int]:
                 {places[i]: _noise(x, random) for i, x in computed.items()}, []
             )
         except LiteRtError as error:
-            # That is a sign of a damaged file, in which each operator might take as long.
+            # A crash or a timeout suggests a damaged file, where every operator might be as slow.
             if error.has_crashed:
                 raise
             found.append(position)
@@ -208,7 +221,7 @@ def _refused_operators(model: Any, known: Sequence[int]) -> list[int]:
 
 
 def _without(model: Any, positions: Sequence[int]) -> Any:
-    """The model with more inputs in place of these operators' results."""
+    """A copy of the model without these operators. Their results become extra inputs."""
     model, graph = copy.copy(model), copy.copy(model.subgraphs[0])
     model.subgraphs = [graph, *model.subgraphs[1:]]
     model.metadata, model.metadataBuffer, model.signatureDefs = [], None, []

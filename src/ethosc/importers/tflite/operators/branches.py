@@ -1,4 +1,4 @@
-"""IF. The NPU cannot jump, so where the data decides, both branches are computed."""
+"""Converts IF. The NPU cannot branch, so a data-dependent IF computes both branches."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Operators that call subgraphs. Where the path does not depend on the data, it is written out."""
+"""Operators that call subgraphs. They are inlined, unless control flow depends on the data."""
 
 from typing import Any
 

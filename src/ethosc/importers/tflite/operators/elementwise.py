@@ -1,4 +1,4 @@
-"""Functions of one tensor, and of two that broadcast."""
+"""Elementwise operators: functions of one tensor, and of two tensors that broadcast."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def divide(node: TfliteNode, a: Any, b: Any) -> Any:
         return node.activated(call(aten.div.Tensor_mode, a, b, rounding_mode="trunc"))
     if not isinstance(b, Call) or not (divisor := node.quant(1)):
         return node.activated(call(aten.div.Tensor, a, b))
-    # A greater factor would saturate the result of even the least dividend.
+    # The reciprocal's range is capped where even the smallest dividend would saturate the result.
     most = 1 / divisor.scale
     if (dividend := node.quant(0)) and node.out.scale:
         most = min(most, 2**dividend.dtype.bits * node.out.scale / dividend.scale)
@@ -113,22 +113,22 @@ def prelu(node: TfliteNode, x: Any, slopes: Any) -> Any:
 
 @converts("SELECT")
 def select(node: TfliteNode, mask: Any, a: Any, b: Any) -> Any:
-    """A vector chooses whole rows."""
+    """A 1-D mask selects whole rows."""
     return call(aten.where.self, mask.reshape(*mask.shape, *[1] * (a.ndim - mask.ndim)), a, b)
 
 
 @converts("QUANTIZE", "DEQUANTIZE")
 def requantize(node: TfliteNode, x: Any) -> Any:
     if not x.dtype.is_floating_point or not (node.out.scale or node.out.dtype == "float32"):
-        raise NotConverted("one side has integers with no scale")
+        raise NotConverted("its input or output is an integer tensor with no scale")
     return x
 
 
 @converts("CAST")
 def cast(node: TfliteNode, x: Any) -> Any:
-    """It casts levels, and knows nothing of scales."""
+    """TFLite's CAST converts the stored integers, and ignores the scale and the zero point."""
     if isinstance(x, Call) and (node.out.scale or node.out.dtype in ("int8", "uint8", "int16")):
-        raise NotConverted("the NPU's narrow integers saturate, and those of a cast wrap around")
+        raise NotConverted("a cast to int8, uint8 or int16 wraps around, but the NPU saturates")
     if quant := node.quant(0):
         from_uint8 = 128 * (node.tensor(0).quantization.zeroPoint[0] != quant.zero_point)
         x = call(aten.round.default, x * (1 / quant.scale)) + (quant.zero_point + int(from_uint8))

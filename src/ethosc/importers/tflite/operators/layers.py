@@ -28,7 +28,7 @@ def each_axis(options: Any, field: str, rank: int = 2) -> list[int]:
 def padding(
     node: TfliteNode, sizes: Sequence[int], extents: Sequence[int], strides: Sequence[int]
 ) -> list[int]:
-    """The total for each axis. The greater half goes after."""
+    """The total padding of each axis. If it is odd, the extra element goes at the end."""
     is_same, axes = node.options.padding == _SAME, zip(sizes, extents, strides, strict=True)
     return [
         max((size - 1) // step * step + extent - size, 0) * is_same for size, extent, step in axes
@@ -109,7 +109,8 @@ def _pooled(node: TfliteNode, x: Any, *, greatest: bool) -> Any:
     steps = [(size + total - k) // stride + 1 for size, total, k, stride in axes]
     if steps == [1, 1] and all(k - total // 2 >= size for size, total, k, _ in axes):
         return call(aten.amax.default if greatest else aten.mean.dim, x, [1, 2], True)
-    # ATen pads both sides alike. One more after comes of ceil mode, or of one more step before.
+    # ATen pads both sides equally. For one more element at the end, use ceil mode, or at stride 1
+    # pad both sides by one more and drop the first output.
     skipped = [total % 2 * (stride == 1) for _, total, _, stride in axes]
     before = [total // 2 + skip for total, skip in zip(totals, skipped, strict=True)]
     ceil_mode = any(total % 2 and stride > 1 for _, total, _, stride in axes)
@@ -138,7 +139,7 @@ def resize_bilinear(node: TfliteNode, x: Any, size: Any) -> Any:
         return _channels_last(
             call(aten.upsample_bilinear2d.default, x, sizes, options.alignCorners)
         )
-    # TensorFlow 1's rule aligns the first corners, and those one pixel past the last.
+    # TensorFlow 1's rule equals align_corners on an input and output that are one pixel larger.
     x = call(aten.replication_pad2d.default, x, [0, 1, 0, 1])
     result = call(aten.upsample_bilinear2d.default, x, [n + 1 for n in sizes], True)
     return _channels_last(_cropped(result, (0, 0), sizes))

@@ -1,4 +1,4 @@
-"""Operators that move elements, or tell shapes."""
+"""Operators that move elements, or return shapes."""
 
 import itertools
 import math
@@ -162,7 +162,7 @@ def gather(node: TfliteNode, x: Any, indices: Any) -> Any:
 
 
 def _gather_in_batches(x: Any, indices: Any, dim: int, batches: int) -> Any:
-    """The batches are laid end to end, and each one's indices move by its start."""
+    """Joins the batches into one table, and offsets each batch's indices by where it starts."""
     count, length = math.prod(x.shape[:batches]), x.shape[dim]
     outer, inner = math.prod(x.shape[batches:dim]), math.prod(x.shape[dim + 1 :])
     rows = x.reshape(count, outer, length, inner).permute(0, 2, 1, 3).reshape(-1, outer * inner)
@@ -267,7 +267,7 @@ def _innermost_first(widths: list[list[int]]) -> list[int]:
 
 
 def _flat(indices: Any, shape: Any) -> Tensor:
-    """Positions among the leading axes, as if those were one."""
+    """Converts N-D indices into flat indices over the leading axes."""
     if not isinstance(indices, Tensor):
         raise NotConverted("its indices are computed at run time")
     count = indices.shape[-1]

@@ -14,7 +14,7 @@ from ethosc.importers.builder import call
 from ethosc.importers.tflite.node import NotConverted, TfliteNode, converts, qparams, rounded
 from ethosc.ir import INT16
 
-# The fixed point of the integer LSTM: a gate's sum, and the gate.
+# The integer LSTM's fixed-point formats: Q3.12 before a gate's activation, and Q0.15 after it.
 GATE_SUM, GATE = QParams(2.0**-12, 0, INT16), QParams(2.0**-15, 0, INT16)
 # Positions among an LSTM's operands. Its gates come in the order input, forget, cell, output.
 WEIGHTS, RECURRENT, PEEPHOLES, BIASES, PROJECTION, HIDDEN, CELL, NORMS = 1, 5, 9, 12, 16, 18, 19, 20
@@ -36,7 +36,7 @@ def steps(x: Any, axis: int | None) -> Any:
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
 def lstm(node: TfliteNode, *operands: Any) -> Any:
     if len(operands) <= CELL or any(x is not None for x in operands[NORMS:]):
-        raise NotConverted("it has layer normalization, or is of the basic kind")
+        raise NotConverted("it has layer normalization, or uses TFLite's BASIC LSTM kernel")
     x, hidden, cell = operands[0], operands[HIDDEN], operands[CELL]
     options, units, cell_quant = node.options, cell.shape[-1], node.quant(CELL)
     if cell_quant and any(x is not None for x in operands[PEEPHOLES:BIASES]):
@@ -44,7 +44,7 @@ def lstm(node: TfliteNode, *operands: Any) -> Any:
     if bool(cell_quant) != bool(node.quant(0)):
         raise NotConverted("only some of its operands are quantized")
     total_quant, gate_quant = (GATE_SUM, GATE) if cell_quant else (None, None)
-    # The gates that take a sigmoid lie together. A missing input gate is 1 less the forget gate.
+    # The sigmoid gates are placed side by side. A missing input gate is 1 minus the forget gate.
     gates = [n for n in (0, 1, 3, CELL_GATE) if operands[WEIGHTS + n] is not None]
     weight, recurrent = (
         torch.cat([operands[at + n] for n in gates]) for at in (WEIGHTS, RECURRENT)
@@ -115,7 +115,8 @@ def svdf(node: TfliteNode, x: Any, features: Any, taps: Any, bias: Any, state: A
     bias, levels = node.bias(bias, 3, 4, 2), np.rint(taps.numpy() / step.scale)
     if (peak := np.abs(levels).max()) <= MAX_LEVEL:
         return filtered(taps, bias).reshape(batch, units)
-    # The NPU's weights have 8 bits, so these take two filters: whole strides, and what is left.
+    # The NPU's weights have 8 bits, so wider taps are split between two filters: one for a multiple
+    # of `stride`, and one for the remainder.
     stride = min(np.ceil(peak / MAX_LEVEL), 2 * MAX_LEVEL)
     coarse = np.clip(np.rint(levels / stride), -MAX_LEVEL, MAX_LEVEL) * stride
     first, second = (

@@ -11,7 +11,7 @@ _PARTS = {"COMPLEX_ABS": aten.abs.default, "REAL": aten.real.default, "IMAG": at
 
 @converts("RFFT2D")
 def real_transform(node: TfliteNode, x: Any, lengths: Any) -> Any:
-    """TensorFlow writes a transform along one axis as one of a single row."""
+    """TensorFlow writes a 1-D transform as a 2-D transform with a single row."""
     rows, columns = integers(lengths)
     if rows == x.shape[-2] == 1:
         return call(aten.fft_rfft.default, x, columns, -1)

@@ -65,9 +65,9 @@ def examples(
 ) -> tuple[Examples, Examples | None]:
     """The probes and the held-out samples, each with the original model's outputs.
 
-    The original's inputs are clamped to the ranges that the user has `stated`. If ethosc itself
-    chose to saturate a state, the original runs unclamped. Only the value of that state is clamped,
-    for the comparison.
+    The original's inputs and outputs are clamped to the ranges that the user has `stated`. If
+    ethosc itself chose to saturate a state, the original runs unclamped, and that state's value is
+    clamped only for the comparison.
     """
     ranges, positions = ranges_of(model, signature), sorted({*data.probes, *data.held_out})
     inputs = {at: as_camera_gives(data.samples(at), signature) for at in positions}

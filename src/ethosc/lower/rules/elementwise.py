@@ -102,7 +102,7 @@ def as_mask(x: Operand) -> Value:
     aten.__and__.Tensor, aten.__or__.Tensor, aten.__xor__.Tensor,
 )  # fmt: skip
 def logic(ctx: Context, a: Operand, b: Operand, **_: Any) -> Value:
-    """The operands must be bool. Bitwise logic between integer tensors is not supported."""
+    """Between two tensors, the bitwise ops work on bool only, and not on integers."""
     name, masks = ctx.op.__name__, (as_mask(a), as_mask(b))
     if "xor" not in name:
         return _joined(ir.Minimum() if "and" in name else ir.Maximum(), *masks, MASK)

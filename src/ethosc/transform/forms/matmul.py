@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from ethosc import ir
-from ethosc.ir import INT8, INT32, MatMul, Node, Requant
+from ethosc.ir import INT8, INT16, INT32, DType, MatMul, Node, Requant
 from ethosc.target import Limits
 from ethosc.transform.forms.registry import Form, forms, native
 
@@ -26,7 +27,15 @@ def matmul_forms(node: Node[MatMul], limits: Limits) -> Iterator[Form]:
     if columns > rows or (is_native and columns != rows):
         yield "swapped", partial(_swapped, node)
     if columns <= rows and (not is_native or node.shape[0] > 1 or columns == 1):
-        yield "columns", partial(_by_columns, node)
+        yield "columns", partial(_by_columns, node, INT32)
+    if 1 < columns <= rows and _products_fit_int16(node):
+        # A sum is bound by reading its terms, so narrower ones take half the time.
+        yield "narrow columns", partial(_by_columns, node, INT16)
+
+
+def _products_fit_int16(node: Node[MatMul]) -> bool:
+    peaks = (max(INT8.max - zero, zero - INT8.min) for zero in node.op.zero_points)
+    return node.inputs[0].dtype is INT8 and math.prod(peaks) <= INT16.max
 
 
 def _swapped(node: Node[MatMul]) -> Node:
@@ -34,10 +43,10 @@ def _swapped(node: Node[MatMul]) -> Node:
     return ir.transpose(op(*node.inputs[::-1]), 0, 2, 1)
 
 
-def _by_columns(node: Node[MatMul]) -> Node:
+def _by_columns(node: Node[MatMul], products: DType) -> Node:
     """Each column is one elementwise product and one sum, over all batches at once."""
     op, (a, b) = node.op, node.inputs
-    multiply = ir.Mul(op.zero_points, Requant.of(2.0**-op.shift, 0, INT32))
+    multiply = ir.Mul(op.zero_points, Requant.of(2.0**-op.shift, 0, products))
     columns = [
         ir.Sum((2,), 0, op.out)(multiply(a, ir.narrow(b, 1, column, 1)))
         for column in range(node.shape[2])

@@ -13,7 +13,6 @@ from ethosc.stream.geometry import geometry_of
 from ethosc.stream.operations import read
 from ethosc.stream.search import Rescheduler
 from ethosc.transform.legalize import legalize
-from ethosc.transform.simplify import LEVELS
 
 
 def elements_written(*outputs, only=lambda geometry, registers: True):
@@ -73,9 +72,3 @@ def test_a_copy_stays_if_its_result_is_changed_in_place_while_its_source_is_stil
     joined = ir.concat([x, layer(16, 16, SAME)(x)], 3)
     squared = ir.Mul((0, 0), ir.Requant.of(0.01, 0, ir.INT8))(joined, joined)
     assert copied(ir.Maximum()(x, layer(32, 16)(squared)))[0] == x.size
-
-
-def test_a_convolution_reads_uint8_pixels_as_they_are():
-    x = tensor(1, 32, 32, 3)
-    y = layer(3, 8, SAME)(ir.Table(LEVELS ^ np.int8(-128))(x))
-    assert elements_written(y) == (x.size + y.size, y.size)

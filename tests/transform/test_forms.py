@@ -138,12 +138,6 @@ def test_padding_that_widens_a_residual_is_never_written(order):
     assert not any(node.match(ir.Pad) for node in tuned(y).graph.nodes)
 
 
-def test_uint8_pixels_reach_a_convolution_with_no_table():
-    flip = ir.Table(LEVELS ^ np.int8(-128))
-    compiled = tuned(layer(3, 8, SAME)(flip(tensor(1, 32, 32, 3))))
-    assert not any(node.match(ir.Table) for node in compiled.graph.nodes)
-
-
 @pytest.mark.parametrize("target", [U55, "ethos-u55-32", "ethos-u65-512", U85])
 @pytest.mark.parametrize("as_tanh", [False, True])
 def test_the_int16_sigmoid_on_every_level(as_tanh, target):
@@ -182,3 +176,12 @@ def test_a_bilinear_resize_by_two_is_one_pass_over_its_result(axes):
     graph = graph_of([y])
     assert_exact(graph, join_resizes(graph))
     assert cycles(y) < 1.1 * y.size
+
+
+def test_products_of_matrices_are_int16_only_where_they_fit():
+    def product(*zero_points):
+        op = ir.MatMul(zero_points, 0, Requant.of(0.001, 0, INT8))
+        return op(tensor(2, 9, 32), tensor(2, 5, 32))
+
+    check_form(product(-128, 0), "narrow columns")
+    assert "narrow columns" not in offered(product(-128, 1), vela_for(U55).target.limits)

@@ -137,11 +137,6 @@ def _table(w: Writer, node: Node[ir.Table], x: TosaTensor) -> TosaTensor:
     return w.rescale(w.op("TABLE", inputs, node.shape, INT32), 0, Requant.of(2**-7, 0, INT16))
 
 
-@emits(ir.FlipSign)
-def _flip_sign(w: Writer, node: Node[ir.FlipSign], x: TosaTensor) -> TosaTensor:
-    return w.rescale(x, 0, Requant.unit(INT8, INT8.min), unsigned=True)
-
-
 @emits(ir.Sigmoid)
 def _sigmoid(w: Writer, node: Node[ir.Sigmoid], x: TosaTensor) -> TosaTensor:
     """Only its rescale. See `tosa_sigmoids` for the rest."""

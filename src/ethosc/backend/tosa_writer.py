@@ -83,10 +83,7 @@ class Writer:
     def reshape(self, x: TosaTensor, shape: Shape) -> TosaTensor:
         return x if x.shape == shape else self.op("RESHAPE", [x, self.shape(shape)], shape, x.dtype)
 
-    def rescale(
-        self, x: TosaTensor, zero_point: int, out: Requant, *, unsigned: bool = False
-    ) -> TosaTensor:
-        """With `unsigned`, the bits of `x` are read as a number that is never negative."""
+    def rescale(self, x: TosaTensor, zero_point: int, out: Requant) -> TosaTensor:
         if x.dtype is out.dtype and out.is_unit and zero_point == out.zero_point:
             return x
         narrow = x.dtype == INT48
@@ -98,7 +95,7 @@ class Writer:
             self.number(out.zero_point, out.dtype),
         ]
         mode = ts.RoundingMode.DOUBLE_ROUND if out.double_round else ts.RoundingMode.SINGLE_ROUND
-        attributes = not narrow, mode, out.per_channel, unsigned, False
+        attributes = not narrow, mode, out.per_channel, False, False
         return self.op("RESCALE", inputs, x.shape, out.dtype, *attributes)
 
     def widen(self, x: TosaTensor, zero_point: int = 0, gain: float = 1) -> TosaTensor:

@@ -74,8 +74,7 @@ def reading_unsigned(payload: Payload, sizes: Mapping[int, int]) -> Rewritten | 
 
 def _is_flip(node: ir.Node) -> bool:
     table = node.match(ir.Table)
-    is_table = table is not None and np.array_equal(table.op.entries, _FLIP)
-    return is_table or isinstance(node.op, ir.FlipSign)
+    return table is not None and np.array_equal(table.op.entries, _FLIP)
 
 
 def _beyond_views(graph: ir.Graph, node: ir.Node) -> list[ir.Node]:

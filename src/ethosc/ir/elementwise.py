@@ -96,18 +96,6 @@ class Table(Unary):
         return (knots[index] + ((rise + 64) >> 7)).astype(np.int16)
 
 
-@dataclass(frozen=True)
-class FlipSign(Unary):
-    """Reads the bits of an int8 as a uint8, and takes 128 from it."""
-
-    def result_type(self, source: DType) -> DType:
-        require(source is INT8, "only int8 holds the bits of a uint8")
-        return source
-
-    def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return x ^ np.int8(INT8.min)
-
-
 @dataclass(frozen=True, eq=False)
 class Sigmoid(Unary):
     """TFLite's int16 sigmoid or tanh, which the NPU has built in. The result is in steps of 2**-15.

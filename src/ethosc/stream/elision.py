@@ -30,8 +30,7 @@ from ethosc.stream.geometry import BRICK, Format, geometry_of
 from ethosc.stream.operations import Registers
 from ethosc.stream.system import SRAM, System
 
-_SIGNED, _BRICKED, _FORMAT_BITS = 1, 0x40, 0xC0
-_UINT8_OFFSET, _REGISTER_BITS = 128, 0xFFFF
+_BRICKED, _FORMAT_BITS, _REGISTER_BITS = 0x40, 0xC0, 0xFFFF
 
 
 class _Use(NamedTuple):
@@ -65,15 +64,14 @@ class _Merger:
     def remove(self, time: int) -> bool:
         """Removes the task if it is a copy, and if that saves cycles and takes no more SRAM."""
         copy = self._tasks[time]
-        if copy.buffers.keys() != {"IFM", "OFM"} or not (_is_copy(copy) or _flips_sign(copy)):
+        if copy.buffers.keys() != {"IFM", "OFM"} or not _is_copy(copy):
             return False
         ends = {name: _addresses(copy, name) for name in ("IFM", "OFM")}
         source, target = ends.values()
         if source is None or target is None or not self._hold_the_same(time, source, target):
             return False
         # Whatever wrote the source may write to the target, or the target's readers may read it.
-        ways = [("OFM", "IFM")] if _flips_sign(copy) else [("IFM", "OFM"), ("OFM", "IFM")]
-        return any(self._merge(time, gone, kept) for gone, kept in ways)
+        return self._merge(time, "IFM", "OFM") or self._merge(time, "OFM", "IFM")
 
     def dataflow(self, removed: set[int]) -> Dataflow:
         kept = [time for time in range(len(self._tasks)) if time not in removed]
@@ -175,8 +173,6 @@ class _Move:
         registers.update({f"{name}_{key}": value for key, value in found.items()})
         registers[name + "_PRECISION"] &= ~_FORMAT_BITS
         registers[name + "_PRECISION"] |= _BRICKED * is_bricked
-        if _flips_sign(self._copy) and not _read_as_unsigned(task, name, registers):
-            return None
         operation = replace(task.operation, registers=registers)
         geometry = geometry_of(operation)
         again = next(x for x in accesses_of(operation, geometry, self._system) if x.name == name)
@@ -196,33 +192,14 @@ def _format(task: Task, name: str) -> Format:
     return store
 
 
-def _is_copy(task: Task, registers: Registers | None = None) -> bool:
+def _is_copy(task: Task) -> bool:
     """It must not clamp either."""
-    r = registers or task.operation.registers
+    r = task.operation.registers
     if task.geometry is None or not only_copies(task.geometry, r):
         return False
     half = 1 << 8 * task.geometry.ofm.element_bytes - 1
     whole_range = -half & _REGISTER_BITS, half - 1
     return (r["ACTIVATION_MIN"], r["ACTIVATION_MAX"]) == whole_range
-
-
-def _flips_sign(task: Task) -> bool:
-    """Whether it turns a uint8 into the int8 that is 128 less."""
-    r = Registers(task.operation.registers)
-    if r["IFM_PRECISION"] & _SIGNED or not task.geometry or task.geometry.ifm.element_bytes > 1:
-        return False
-    r["IFM_PRECISION"] |= _SIGNED
-    r["IFM_ZERO_POINT"] = (r["IFM_ZERO_POINT"] - _UINT8_OFFSET) & _REGISTER_BITS
-    return _is_copy(task, r)
-
-
-def _read_as_unsigned(task: Task, name: str, registers: Registers) -> bool:
-    """A convolution takes its zero point from each input, so it can read the uint8 itself."""
-    if name != "IFM" or not task.geometry or not task.geometry.has_weights:
-        return False
-    registers["IFM_PRECISION"] &= ~_SIGNED
-    registers["IFM_ZERO_POINT"] = (registers["IFM_ZERO_POINT"] + _UINT8_OFFSET) & _REGISTER_BITS
-    return True
 
 
 def _addresses(task: Task, name: str) -> np.ndarray | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ethosc import ir
 from ethosc.ir import INT8, INT32, Node
 from ethosc.transform.rewrite import Rules, Uses
-from ethosc.transform.tables import as_rescale, flips_sign
+from ethosc.transform.tables import as_rescale
 
 activate_late = Rules()
 copy_elementwise = Rules()
@@ -73,19 +73,6 @@ def activate_after_picking(node: Node[ir.Conv], uses: Uses) -> Node | None:
     if padding or op.columns.before or op.columns.after or node.size > source.size:
         return None
     return activation.op(op(ir.reshape(source, *x.shape)))
-
-
-@activate_late.rule(ir.Window)
-def flip_without_table(node: Node[ir.Window], uses: Uses) -> Node | None:
-    """A rescale reads uint8 pixels twice as fast as a table does. Only a window may read it, since
-    Vela would fuse it into an elementwise op and lose the sign."""
-    (x,) = node.inputs
-    table = ir.past_reshape(x).match(ir.Table)
-    if not table or max(uses(x), uses(table)) > 1 or not flips_sign(table.op):
-        return None
-    if not ir.past_reshape(table.inputs[0]).match(ir.Input):
-        return None
-    return node.op(ir.reshape(ir.FlipSign()(*table.inputs).attribute(table.origin), *x.shape))
 
 
 @copy_elementwise.rule(ir.Clamp, ir.Table)

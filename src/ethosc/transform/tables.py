@@ -11,12 +11,6 @@ from ethosc.ir import INT8, Requant
 from ethosc.transform.simplify import LEVELS
 
 
-def flips_sign(table: ir.Table) -> bool:
-    """Whether it turns uint8 into int8, as the first op on a camera's pixels does."""
-    is_int8 = table.entries.dtype == np.int8
-    return is_int8 and np.array_equal(table.entries, ir.FlipSign().evaluate(LEVELS))
-
-
 @functools.lru_cache(1024)
 def as_rescale(table: ir.Table) -> ir.Rescale | None:
     """A rescale that gives every entry, once it is clamped between the first and the last."""

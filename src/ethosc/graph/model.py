@@ -109,6 +109,11 @@ class Call:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Call)]
 
     @cached_property
+    def _has_plain_arguments(self) -> bool:
+        """No input is in a list or a keyword, so `compute` need not search for any."""
+        return len(self.inputs) == sum(isinstance(x, Call) for x in self.args)
+
+    @cached_property
     def is_static(self) -> bool:
         """Whether it depends only on parameters. Such calls exist only in a trainable model."""
         return self.op == PARAMETER or (bool(self.inputs) and all(x.is_static for x in self.inputs))
@@ -134,6 +139,10 @@ class Call:
 
     def compute(self, value: Callable[[Call], Any]) -> Any:
         """Runs the op in PyTorch, given each input's value."""
+        if self._has_plain_arguments:
+            return self.op(
+                *[value(x) if isinstance(x, Call) else x for x in self.args], **self.kwargs
+            )
         args, kwargs = map_leaves(
             lambda leaf: value(leaf) if isinstance(leaf, Call) else leaf, (self.args, self.kwargs)
         )

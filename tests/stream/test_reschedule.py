@@ -119,8 +119,8 @@ def test_the_layout_of_the_internal_ram_is_velas(seed):
 def test_the_tuner_reschedules_unless_it_is_told_not_to():
     vela, graph = vela_for(U55), heavy_tail()
     new, plain = (
-        Tuner(vela, Goal(sram_budget=100_000), Schedule(reschedule=x)).tune(graph).compiled
-        for x in (True, False)
+        Tuner(vela, Goal(sram_budget=100_000), Schedule.parse(x)).tune(graph).compiled
+        for x in ([], ["--no-reschedule"])
     )
     assert plain.payload == vela.compile(plain.graph, plain.schedule).payload
     assert new.cycles < 0.8 * plain.cycles

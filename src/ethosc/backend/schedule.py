@@ -44,6 +44,7 @@ class Schedule:
         parser.add_argument("--cpu-tensor-alignment", type=int, choices=[16 << n for n in range(9)])
         parser.add_argument("--cop-format", choices=["COP1", "COP2"])
         parser.add_argument("--separate-io-regions", action="store_true")
+        parser.add_argument("--no-reschedule", action="store_true")
         # The file describes the target, so it is read where that is resolved.
         parser.add_argument("--config")
         parser.add_argument("--output-format", choices=["raw"])
@@ -61,6 +62,7 @@ class Schedule:
             given.cpu_tensor_alignment or cls.alignment,
             given.cop_format or cls.cop_format,
             given.separate_io_regions,
+            not given.no_reschedule,
         )
 
     def for_graph(self, graph: ir.Graph) -> Schedule:

@@ -168,20 +168,18 @@ class Scheduler:
                 self._add_velas_own(self._best().trial)
         ranked = sorted(self._candidates, key=lambda each: self._rank(each.figures))
         velas = safe(next(each.trial for each in ranked if each.draft is None), self._vela)
-        best = velas
-        # A draft's figures may shift a little when its weights are encoded, so the next may win.
-        for figures, trial, draft in (each for each in ranked if each.draft):
-            if self._rank(figures) >= self._rank(best.compiled.figures):
-                break
-            if figures.justifies_leaving(velas.compiled.figures) and (
-                new := self._rescheduled(trial, draft)
-            ):
-                exact = new.compiled.figures
-                is_better = self._rank(exact) < self._rank(best.compiled.figures)
-                best = (
-                    new if is_better and exact.justifies_leaving(velas.compiled.figures) else best
-                )
-                if best is new and self._rank(exact)[:-1] <= self._rank(figures)[:-1]:
+        best, to_beat = velas, velas.compiled.figures
+
+        def is_better(figures: Figures) -> bool:
+            is_best = self._rank(figures) < self._rank(best.compiled.figures)
+            return is_best and figures.justifies_leaving(to_beat)
+
+        for figures, trial, draft in ranked:
+            new = self._rescheduled(trial, draft) if draft and is_better(figures) else None
+            if new and is_better(new.compiled.figures):
+                best = new
+                # Encoding its weights shifts its figures. Unless that broke a limit, it is the one.
+                if self._rank(new.compiled.figures)[:-1] <= self._rank(figures)[:-1]:
                     break
         return best
 
@@ -224,9 +222,9 @@ class Scheduler:
             self._reschedulers[payload] = Rescheduler.of(payload, target, alignment, most_sram)
         return self._reschedulers.get(payload)
 
-    def _rescheduled(self, trial: Trial, draft: Draft | None) -> Trial | None:
+    def _rescheduled(self, trial: Trial, draft: Draft) -> Trial | None:
         rescheduler, compiled = self._rescheduler(trial.compiled.payload), trial.compiled
-        if not (rescheduler and draft and (result := rescheduler.finish(draft))):
+        if not (rescheduler and (result := rescheduler.finish(draft))):
             return None
         compiled = replace(compiled, profile=compiled.profile.with_sram(result.sram_in_use))
         return replace(trial, compiled=compiled.with_stream(result.change, self._vela.target))

@@ -103,7 +103,7 @@ def compile(
     ] = None,
     config: Annotated[Path | None, _option(_TARGET, "A vendor's vela.ini.", metavar="FILE")] = None,
     optimise: Annotated[
-        Optimise, _option(_SPEED, "Fewest cycles, or least SRAM.")
+        Optimise, _option(_SPEED, "Favour speed, or the least SRAM.")
     ] = Optimise.PERFORMANCE,
     sram_budget: Annotated[
         str | None, _option(_SPEED, "The most SRAM to use, such as 256KiB.", metavar="SIZE")

@@ -18,6 +18,9 @@ def finished(content: bytes, target: Target) -> bytes:
     """Moves the fast scratch so that it overlaps nothing, and adds ethosc's metadata."""
     model, graphs = tflite_model.unpack(content), Graphs(content)
     model.description = "Compiled by Vela for ethosc"
+    for tensor in (x for graph in model.subgraphs for x in graph.tensors):
+        # Vela makes up this name for a tensor that has none.
+        tensor.name = b"" if tensor.name == b"<unnamed>" else tensor.name
     tensors = [tensor for graph in graphs.all for tensor in graph.tensors]
     calls = [(g, x) for g in graphs.all for x in g.operators if x.name == schema.OPERATOR_NAME]
     fast = {id(g.tensors[x.inputs[3]]) for g, x in calls if x.inputs[2] != x.inputs[3]}

@@ -45,6 +45,9 @@ _CONVERSIONS: dict[str, dict[str, tuple[str, ...]]] = {
 """For each conversion kernel, the output types that it supports for each input type."""
 
 _POINTER = 8
+# The sizes of the records below were measured on one build of TFLite Micro. An arena that is a
+# byte short fails, so there is this much to spare for other versions and other kernels.
+_RESERVE = 1024
 # Bookkeeping bytes per interpreter, subgraph, tensor, input or output, and resource variable.
 _INTERPRETER, _GRAPH, _TENSOR, _EDGE, _VARIABLE = 560, 64, 24, 120, 64
 # Bookkeeping bytes per operator, including its options and its kernel's persistent data.
@@ -117,7 +120,8 @@ def resource_variables(graphs: Graphs) -> dict[str, int]:
 
 def records_size(edges: int) -> int:
     """The arena bytes beyond the scratch, for one `ethos-u` operator with `edges` operands."""
-    return _INTERPRETER + _GRAPH + _NPU_OPERATOR + (4 + edges) * (_TENSOR + 16) + edges * _EDGE + 48
+    records = _INTERPRETER + _GRAPH + _NPU_OPERATOR + (4 + edges) * (_TENSOR + 16)
+    return records + edges * _EDGE + 48 + _RESERVE
 
 
 def arena_size(graphs: Graphs) -> int:
@@ -135,7 +139,7 @@ def arena_size(graphs: Graphs) -> int:
     requests = sum(len([*_working_memory(g, x)]) for g in graphs.all for x in g.operators)
     buffers = sum(not x.data for x in tensors) + requests
     planner = _PLANNER + _PLANNER_TENSOR * len(tensors) + _PLANNER_BUFFER * buffers
-    return padded(max(peak, planner) + lasting + _POINTER * requests)
+    return padded(max(peak, planner) + lasting + _POINTER * requests + _RESERVE)
 
 
 def _peak(graph: Graph) -> int:

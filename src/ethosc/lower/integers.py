@@ -96,6 +96,8 @@ def add(ctx: Context, a: Any, b: Any, alpha: int = 1) -> Value:
 
 @on_integers(aten.rsub.Scalar)
 def subtract_from(ctx: Context, a: Any, b: Any, alpha: int = 1) -> Value:
+    if abs(alpha) != 1:
+        _narrow(ctx)
     return Value(plus(b, times(a, alpha), -1), INDEX)
 
 
@@ -154,7 +156,7 @@ def divide(ctx: Context, x: Any, divisor: Any, *, rounding_mode: str = "floor") 
 def shift(ctx: Context, x: Value, places: int) -> Value:
     """The input must be int32, and the shift must be a constant."""
     if not 0 <= places <= 30:
-        raise Unsupported("it shifts by more than 30 places")
+        raise Unsupported("its shift is not from 0 to 30 places")
     if "lshift" in ctx.op.__name__ or "left" in ctx.op.__name__:
         return mul(ctx, x, 1 << places)
     return Value(_divided(x, 1 << places)[0], INDEX)

@@ -104,7 +104,7 @@ class Baseline:
     def is_exact(self, source: Source, example: Sequence[torch.Tensor]) -> bool:
         """Whether Vela's file matches the reference in the simulator.
 
-        It is run on the example, and then on shuffled copies of the example.
+        It is run on the example, and then on noise, since the example may be all zeros.
         """
         random, reference = np.random.default_rng(0), source.reference()
         try:
@@ -125,8 +125,12 @@ class Baseline:
 
 
 def _varied(x: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
-    """Shuffles the values, so that the new input holds only values that are known to be valid."""
-    return x.flatten()[random.permutation(x.numel())].reshape(x.shape)
+    """Real values gain noise. Integers are only shuffled, so that indices stay valid."""
+    shuffled = x.flatten()[random.permutation(x.numel())].reshape(x.shape)
+    if not x.is_floating_point():
+        return shuffled
+    spread = float(x.std(correction=0)) or 1.0
+    return shuffled + torch.from_numpy(np.asarray(random.normal(0, spread, x.shape))).to(x.dtype)
 
 
 def _edges(graph: Graph) -> list[object]:

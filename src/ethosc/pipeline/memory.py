@@ -39,7 +39,9 @@ def measure(files: Files, options: Options) -> Memory:
     if sizes := _sizes(files, _named_runtimes(options, from_tflite=files.original is not None)):
         runtime, arena = max(sizes.items(), key=lambda item: item[1])
     else:
-        others = _sizes(files, [Runtime.TFLITE_MICRO, Runtime.DRIVER])
+        # Writing a .pte takes seconds, so it is done only where a board's verdict depends on it.
+        needs_pte = target.sram_size and not options.goal.sram_budget
+        others = _sizes(files, [x for x in Runtime if needs_pte or x is not Runtime.EXECUTORCH])
         arena = max([files.temporary_size, *others.values()])
     return Memory(runtime, arena, files.fast_scratch_size if target.dedicated_sram else arena)
 

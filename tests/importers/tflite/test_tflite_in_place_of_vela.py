@@ -8,7 +8,7 @@ import pytest
 from fuzz_tflite import judge
 from random_tflite import random_file
 from tflite_micro_runtime import SYSTEMS, micro_arena, run_micro
-from tflite_models import unpack
+from tflite_models import pack, unpack
 from tflite_nets import Net, Reference, excited, operators
 from tflite_state import with_resource_variable
 from witness import U65, U85, sqnr
@@ -84,6 +84,16 @@ def test_velas_file_ships_where_only_it_is_both_whole_and_exact(tmp_path):
     assert "M_ARENA_SIZE" in result.header("m", wrap="tflite", test_vector=True)
     with pytest.raises(ethosc.Error, match="already compiled"):
         ethosc.compile(result.tflite)
+
+
+def test_a_file_with_no_names_is_held_to_velas_too():
+    model = unpack(wide_product())
+    for tensor in model.subgraphs[0].tensors:
+        tensor.name = None
+    compiled = ethosc.compile(pack(model), target=U85).tflite
+    assert operators(compiled) == ["ethos-u"]
+    graph = unpack(compiled).subgraphs[0]
+    assert not any(graph.tensors[index].name for index in (*graph.inputs, *graph.outputs))
 
 
 def test_a_softmax_may_give_int16():

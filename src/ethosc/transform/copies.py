@@ -15,6 +15,7 @@ from ethosc.transform.tables import as_rescale
 
 activate_late = Rules()
 copy_elementwise = Rules()
+rescale_for_tables = Rules()
 stage_constants = Rules()
 # Less than this is not worth an operation more.
 MIN_ELEMENTS = 256
@@ -75,17 +76,30 @@ def activate_after_picking(node: Node[ir.Conv], uses: Uses) -> Node | None:
     return activation.op(op(ir.reshape(source, *x.shape)))
 
 
+def _stands_alone(activation: Node, uses: Uses) -> bool:
+    """Whether a clamp or a table of some size would be an operation of its own."""
+    (x,) = activation.inputs
+    source = ir.past_reshape(x) if uses(x) == 1 else x
+    return not takes_activation(source, uses) and not x.match(ir.Copy) and _is_worth_it(x)
+
+
+@rescale_for_tables.rule(ir.Table)
+def rescale_instead(node: Node[ir.Table], uses: Uses) -> Node | None:
+    """A table that stands alone, and only rescales and clamps, is quicker as a rescale."""
+    if not _stands_alone(node, uses) or not (rescale := as_rescale(node.op)):
+        return None
+    low, high = int(node.op.entries[0]), int(node.op.entries[-1])
+    result = rescale(*node.inputs)
+    return result if (low, high) == (INT8.min, INT8.max) else ir.Clamp(low, high)(result)
+
+
 @copy_elementwise.rule(ir.Clamp, ir.Table)
 def activate_while_copying(node: Node, uses: Uses) -> Node | None:
     x = node.inputs[0]
-    source = ir.past_reshape(x) if uses(x) == 1 else x
-    if takes_activation(source, uses) or x.match(ir.Copy) or not _is_worth_it(x):
+    if not _stands_alone(node, uses):
         return None
     if isinstance(node.op, ir.Clamp) and isinstance(x.op, ir.Concat) and uses(x) == 1:
         return x.op(*map(node.op, x.inputs))
-    if isinstance(node.op, ir.Table) and (line := as_rescale(node.op)):
-        low, high = int(node.op.entries[0]), int(node.op.entries[-1])
-        return ir.Clamp(low, high)(line(x)) if (low, high) != (INT8.min, INT8.max) else line(x)
     return node.op(ir.Copy()(x))
 
 

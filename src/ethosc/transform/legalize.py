@@ -9,7 +9,12 @@ from functools import partial
 from ethosc import ir
 from ethosc.target import Limits
 from ethosc.transform.adds import convolve_adds
-from ethosc.transform.copies import activate_late, copy_elementwise, stage_constants
+from ethosc.transform.copies import (
+    activate_late,
+    copy_elementwise,
+    rescale_for_tables,
+    stage_constants,
+)
 from ethosc.transform.edges import trim_edges
 from ethosc.transform.forms import is_legal
 from ethosc.transform.repeats import join_repeats
@@ -46,6 +51,8 @@ def legalize(
         "push slices": push_slices,
         "trim edges": trim_edges,
         "stage constants": stage_constants,
+        # A chip that chains elementwise operations applies a table sooner than a rescale.
+        "rescale for tables": (lambda graph: graph) if limits.chains else rescale_for_tables,
         "copy elementwise": copy_elementwise,
         # This comes last, since any other pass may bring about what it avoids.
         "work around Vela": partial(work_around, limits=limits, workarounds=workarounds),

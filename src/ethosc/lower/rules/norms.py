@@ -59,7 +59,8 @@ def softmax(ctx: Context, x: Value, dim: int, dtype: Any) -> Value:
     cap = min(1 / least, HEADROOM * ctx.out.high if ctx.out.high > 0 else 1.0)
     quant, rows = QParams.covering(0, cap, INT16), sums.node.size
     is_small = axes == (x.rank - 1,) and rows <= FEW_ROWS and x.shape[-1] <= MAX_SUMMED
-    if is_small and ctx.out.dtype is INT8:
+    # A chip that chains elementwise operations is quick enough with the table.
+    if is_small and ctx.out.dtype is INT8 and not ctx.limits.chains:
         share = _reciprocal_by_tangents(powers, 1 / cap, ctx.out.high, quant)
     else:
         share = of_total(sums, int(least * _steps_in_one(sums)), most, np.reciprocal, quant)

@@ -124,8 +124,9 @@ def units(split, keep):
 def test_a_shuffled_split_costs_about_what_a_plain_one_does(split, scale):
     keep = ir.Rescale(ZERO_POINT, replace(Requant.of(scale, ZERO_POINT, INT8), double_round=True))
     graph = prepared(graph_of([y := units(split, keep)]))
-    for rewritten in pick_by_weights(graph), order_channels(graph, narrow=True):
-        assert_exact(graph, rewritten)
+    assert_exact(graph_of([y]), graph)
+    assert_exact(graph, order_channels(graph, narrow=True))
+    assert all(node.shape[-1] > 1 for node in graph.nodes)
     assert cycles(y) < 1.5 * cycles(units(halves, keep))
 
 

@@ -17,7 +17,7 @@ from ethosc.graph.signature import Signature
 from ethosc.graph.storage import Storage
 from ethosc.lower.partition import Region, partition
 from ethosc.program import BoundaryTensor, Partition
-from ethosc.transform.channels import prune_channels
+from ethosc.transform.channels import pick_by_weights, prune_channels
 from ethosc.transform.layout import lay_out
 from ethosc.transform.legalize import NoForm
 from ethosc.transform.simplify import absorb
@@ -54,7 +54,7 @@ Plan = Partition[CompiledRegion]
 def prepared(graph: ir.Graph) -> ir.Graph:
     """Everything before the choice of forms."""
     laid_out = absorb(lay_out(absorb(graph).verify()).verify())
-    return absorb(prune_channels(laid_out)).verify()
+    return absorb(pick_by_weights(prune_channels(laid_out))).verify()
 
 
 def compile_regions(

@@ -14,7 +14,7 @@ from ethosc import ir
 from ethosc.ir import Node
 from ethosc.target import Limits
 from ethosc.transform.adds import adds_as_convolutions
-from ethosc.transform.channels import order_channels, pick_by_weights
+from ethosc.transform.channels import order_channels
 from ethosc.transform.forms.patches import from_patches
 from ethosc.transform.forms.resample import in_both_axes
 from ethosc.transform.forms.windows import swapped
@@ -32,7 +32,7 @@ MIN_IDLE_SHARE = 0.03
 
 
 def variants(limits: Limits) -> list[Variant]:
-    found: list[Variant] = [pick_by_weights, order_channels, _ordered_pieces]
+    found: list[Variant] = [order_channels, _ordered_pieces]
     found += [join_resizes, swap_rows_and_columns, compute_pieces, longest_first]
     if not limits.fast_adds:
         # Both operands and the sum are in SRAM at once, which smaller adds can afford.

@@ -12,19 +12,23 @@ import numpy as np
 
 from ethosc import ir
 from ethosc.ir import Node
+from ethosc.target import Limits
 from ethosc.transform.channels.wiring import Wiring
 from ethosc.transform.simplify import absorb
 
 
 def pick_by_weights(graph: ir.Graph) -> ir.Graph:
-    """Writes each scattered pick as a `Take` of channels, which a convolution can absorb.
+    """Writes each slice that picks scattered channels as a `Take`, which a convolution can absorb.
 
-    Models spell such picks with reshapes, transposes and slices, which move single bytes.
+    Models pick every other channel with a reshape and a slice, which would move single bytes.
     """
+    slices = [x for x in graph.nodes if x.match(ir.Slice) and x.shape[-1] < Limits.brick // 2]
+    if not slices:
+        return graph
     wiring = Wiring(graph)
     computed = set(wiring.computed)
-    moves = (x for x in graph.nodes if isinstance(x.op, ir.Slice | ir.Transpose))
-    picks = {x for x in moves if x not in computed and wiring.is_scattered(wiring.slots[x])}
+    moves = (x for x in slices if x not in computed and x.size > len(wiring.slots[x]))
+    picks = {x for x in moves if wiring.is_scattered(wiring.slots[x])}
     if not wiring.mixing or not picks:
         return graph
     return absorb(wiring.rebuilt(wiring.every, lambda conv: wiring.every(conv.inputs[0]), picks))

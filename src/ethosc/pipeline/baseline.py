@@ -110,7 +110,8 @@ class Baseline:
         try:
             loaded = LoadedModel(self.file.content)
             for call in range(_CALLS):
-                inputs = [_varied(x, random) if call else x for x in example]
+                pairs = zip(example, loaded.inputs, strict=True)
+                inputs = [_varied(x, end.port.scale, random) if call else x for x, end in pairs]
                 actual = loaded.run([x.numpy() for x in inputs])
                 for end, x, wanted in zip(loaded.outputs, actual, reference(inputs), strict=True):
                     is_levels = end.port.scale and x.dtype.kind != "f"
@@ -124,13 +125,15 @@ class Baseline:
         return True
 
 
-def _varied(x: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+def _varied(x: torch.Tensor, step: float | None, random: np.random.Generator) -> torch.Tensor:
     """Real values gain noise. Integers are only shuffled, so that indices stay valid."""
     shuffled = x.flatten()[random.permutation(x.numel())].reshape(x.shape)
     if not x.is_floating_point():
         return shuffled
     spread = float(x.std(correction=0)) or 1.0
-    return shuffled + torch.from_numpy(np.asarray(random.normal(0, spread, x.shape))).to(x.dtype)
+    noisy = shuffled + torch.from_numpy(np.asarray(random.normal(0, spread, x.shape))).to(x.dtype)
+    # Between two steps, the simulator and the reference might round an input differently.
+    return (noisy / step).round() * step if step else noisy
 
 
 def _edges(graph: Graph) -> list[object]:

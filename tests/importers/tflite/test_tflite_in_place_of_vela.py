@@ -11,7 +11,7 @@ from tflite_micro_runtime import SYSTEMS, micro_arena, run_micro
 from tflite_models import pack, unpack
 from tflite_nets import Net, Reference, excited, operators
 from tflite_state import with_resource_variable
-from witness import U65, U85, sqnr
+from witness import U55, U65, U85, sqnr
 
 import ethosc
 from ethosc.runtime import read_program
@@ -212,3 +212,11 @@ def test_vela_of_another_version_is_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ethosc.Error, match=r"needs Vela 5\.2.*5\.1\.0"):
         ethosc.compile(excited())
+
+
+def test_an_int16_add_is_as_fast_as_velas_and_exact():
+    net = Net("int16")
+    a, b = (net.input(1, 4, 12, 64, scale=scale) for scale in (9.58e-4, 5.94e-4))
+    facts, faults = judge(content := net.finish(net.op("ADD", a, b, scale=9.69e-4)), U55)
+    assert facts and not faults
+    assert ethosc.compile(content).report.cycles < 3 * 4 * 12 * 64

@@ -52,7 +52,8 @@ class Witness:
             Stateful models run a few times.
             """
         except LiteRtError:
-            if not (more := _refused_operators(model, self.unknown)):
+            more = _refused_operators(model, self.unknown, with_sizes=False)
+            if not (more := more or _refused_operators(model, self.unknown, with_sizes=True)):
                 raise
             self.unknown = sorted([*self.unknown, *more])
             self.calls = self._record(given)
@@ -194,8 +195,12 @@ def _misread_operators(model: Any) -> list[int]:
     ]
 
 
-def _refused_operators(model: Any, known: Sequence[int]) -> list[int]:
-    """The positions of the other operators that LiteRT fails on when it is given each alone."""
+def _refused_operators(model: Any, known: Sequence[int], *, with_sizes: bool) -> list[int]:
+    """The positions of the other operators that LiteRT fails on when it is given each alone.
+
+    An operator with computed sizes then gets zeros for them, and may fail though it is valid. So
+    those are tried only `with_sizes`.
+    """
     found, random, graph = [], np.random.default_rng(0), model.subgraphs[0]
     for position, operator in enumerate(graph.operators):
         tensors = [graph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i >= 0]
@@ -204,9 +209,8 @@ def _refused_operators(model: Any, known: Sequence[int]) -> list[int]:
         content, places = tflite_model.single_operator(model, position)
         read = {i: graph.tensors[i] for i in operator.inputs if i >= 0}
         computed = {i: x for i, x in read.items() if not tflite_model.is_constant(model, x)}
-        # Run alone, it would get zeros for its computed sizes, and fail even though it is valid.
         has_sizes = any(Encoding.of(x) == Encoding("int32") for x in computed.values())
-        if has_sizes and not tflite_model.is_custom(model, operator):
+        if has_sizes and not with_sizes and not tflite_model.is_custom(model, operator):
             continue
         try:
             LiteRtModel(content).run(

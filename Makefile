@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+ONLY ?= models onnx graphs streams tflite data importers readers
 
 BIN := $(VENV)/bin
 # Bytecode is compiled once here, because importing torch without it takes three times as long.
@@ -27,12 +28,9 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 fuzz: $(VENV)/.dev
-	$(BIN)/python tests/fuzz_models.py
-	$(BIN)/python tests/fuzz_onnx.py
-	$(BIN)/python tests/fuzz_graphs.py
-	$(BIN)/python tests/fuzz_tflite.py
-	$(BIN)/python tests/fuzz_importers.py
-	$(BIN)/python tests/fuzz_readers.py --count 100000
+	for name in $(ONLY); do \
+		PYTHONPATH=tests/support $(BIN)/python tests/fuzz/fuzz_$$name.py $(ARGS) || exit; \
+	done
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

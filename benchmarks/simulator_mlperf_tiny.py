@@ -17,7 +17,7 @@ from ethosc.export import tflite
 from ethosc.formats.metadata import Metadata
 from ethosc.runtime import LoadedModel
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from tflite_models import pack, run_reference, structure, unpack
 from tosa_graphs import SYSTEMS, vela
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ethosc.sim import Simulator
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from tosa_graphs import (
     U55_128,
     U55_SMALLEST_ARENA,

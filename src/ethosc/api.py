@@ -13,6 +13,7 @@ from ethosc.data.pixels import Normalisation
 from ethosc.errors import InputError
 from ethosc.graph.signature import InputFormat
 from ethosc.importers import import_model
+from ethosc.messages import Notes
 from ethosc.metrics import Metric
 from ethosc.pipeline import diagnostics
 from ethosc.pipeline.feeding import prepared, reader_for
@@ -127,7 +128,7 @@ def compile(
     )
     if (mean is not None or std is not None) and calibration is None and not pixels:
         raise InputError("mean and std apply to calibration data or pixels; neither was given")
-    notes: list[str] = []
+    notes: Notes = []
     data = reader_for(calibration, options.input_format, notes)
     # weight_loss changes the weights, so the outputs cannot match the original bit for bit.
     exact = exact and not options.quant.weight_loss

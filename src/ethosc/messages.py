@@ -11,7 +11,10 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
+
+Notes: TypeAlias = list[str]
+"""Collects what one compile or validation has to tell the user. It becomes the report's notes."""
 
 _HUSHED = ContextVar("hushed", default=False)
 _TO_STDERR = ContextVar("to_stderr", default=False)
@@ -134,7 +137,7 @@ def printing_to_stderr() -> Iterator[None]:
         yield
 
 
-def note(notes: list[str], text: str) -> None:
+def note(notes: Notes, text: str) -> None:
     if text not in notes:
         notes.append(text)
 

@@ -1,4 +1,4 @@
-"""A short run of tests/fuzz_readers.py, and damage that mutation is unlikely to find."""
+"""A short run of the fuzzer of readers, and damage that mutation is unlikely to find."""
 
 import flatbuffers
 import pytest

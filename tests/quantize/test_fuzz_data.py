@@ -1,4 +1,4 @@
-"""A few trials of the fuzzer over data. `python tests/fuzz_data.py` runs 500."""
+"""A few trials of the fuzzer over data. `make fuzz ONLY=data` runs 500."""
 
 import pytest
 from fuzz_data import KINDS, run_trial

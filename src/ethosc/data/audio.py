@@ -13,7 +13,7 @@ from ethosc.data import frames
 from ethosc.errors import InputError
 from ethosc.formats.checks import MAX_ARCHIVE_BYTES, check_file
 from ethosc.graph.signature import TensorSpec
-from ethosc.messages import note
+from ethosc.messages import Notes, note
 
 SUFFIXES = (".flac", ".wav")
 _BLOCK = 1 << 20
@@ -26,7 +26,7 @@ class Sound:
     channels: int
 
     def frames(
-        self, spec: TensorSpec, batched: bool, rate: int, notes: list[str]
+        self, spec: TensorSpec, batched: bool, rate: int, notes: Notes
     ) -> Iterator[np.ndarray]:
         """Stacks of consecutive frames at `rate`. The file is read a block at a time."""
         if not spec.is_float and spec.dtype != torch.int16:

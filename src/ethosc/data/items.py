@@ -16,7 +16,7 @@ from ethosc import torch_private
 from ethosc.data.audio import Sound
 from ethosc.data.text_tables import TextTable
 from ethosc.errors import InputError
-from ethosc.messages import note, summary
+from ethosc.messages import Notes, note, summary
 
 LABEL_KEYS = ("labels", "label", "y")
 _LABEL_KEY = re.compile(r"(.+[_ ])?(y|labels?|targets?|class(es)?)([_ ].+)?|y(train|test|val)")
@@ -78,7 +78,7 @@ def looks_like_labels(value: Any) -> bool:
     return isinstance(value, numbers.Integral)
 
 
-def split(item: Item, names: Sequence[str], notes: list[str]) -> tuple[list[Any], Any]:
+def split(item: Item, names: Sequence[str], notes: Notes) -> tuple[list[Any], Any]:
     """The item's value for each of the inputs `names`, and its label or None."""
     value = item.value
     if isinstance(value, Mapping):
@@ -126,7 +126,7 @@ def _named_parts(
 
 
 def _by_name(
-    value: Mapping[Any, Any], names: Sequence[str], where: str, notes: list[str]
+    value: Mapping[Any, Any], names: Sequence[str], where: str, notes: Notes
 ) -> tuple[list[Any], Any]:
     wanted = [name.lower() for name in names]
     parts = dict(_named_parts(value, wanted))

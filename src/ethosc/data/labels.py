@@ -17,6 +17,7 @@ from ethosc.data.items import Item, as_array
 from ethosc.data.sources import SUFFIXES
 from ethosc.errors import InputError
 from ethosc.formats import arrays
+from ethosc.messages import Notes
 
 _CLASSES = "Labels are class numbers: the position of each class among the model's scores, from 0."
 _FILE_HEADING = re.compile(r".*(file|fname|path).*")
@@ -106,7 +107,7 @@ class Labels:
         return None
 
 
-def open_labels(labels: Any, notes: list[str]) -> Labels | None:
+def open_labels(labels: Any, notes: Notes) -> Labels | None:
     if labels is None:
         return None
     if not isinstance(labels, str | os.PathLike):

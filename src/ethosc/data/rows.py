@@ -19,7 +19,7 @@ from ethosc.errors import InputError
 from ethosc.formats import arrays
 from ethosc.graph.signature import TensorSpec
 from ethosc.ir import Shape
-from ethosc.messages import note
+from ethosc.messages import Notes, note
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Intake:
 
     spec: TensorSpec
     batched: bool
-    notes: list[str]
+    notes: Notes
     normalisation: Normalisation | None = None
     is_only: bool = False
     """The model has no other float input, so `mean` and `std` can be meant for nothing else."""

@@ -20,7 +20,7 @@ from ethosc.data.sources import open_items
 from ethosc.data.text_tables import TextTable
 from ethosc.errors import InputError
 from ethosc.graph.signature import TensorSpec
-from ethosc.messages import note
+from ethosc.messages import Notes, note
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class SampleReader:
     def __init__(
         self,
         source: Any,
-        notes: list[str],
+        notes: Notes,
         *,
         mean: Numbers | None = None,
         std: Numbers | None = None,
@@ -204,7 +204,7 @@ def _common_count(inputs: list[InputRows], specs: Sequence[TensorSpec], where: s
     return inputs[0].count
 
 
-def _label_per_row(label: Any, rows: InputRows, notes: list[str]) -> np.ndarray | None:
+def _label_per_row(label: Any, rows: InputRows, notes: Notes) -> np.ndarray | None:
     """Calibration needs no labels, so those of another form, such as boxes, are only noted."""
     if label is None:
         return None

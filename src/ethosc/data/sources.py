@@ -22,7 +22,7 @@ from ethosc.data.items import (
 )
 from ethosc.errors import InputError
 from ethosc.formats import arrays
-from ethosc.messages import note
+from ethosc.messages import Notes, note
 
 _Readers = dict[str, Callable[[Path], Any]]
 
@@ -54,7 +54,7 @@ _KINDS = {
 _FORMS = "a .npy, .npz, .pt, .wav or .csv file, an image, or a folder of those"
 
 
-def open_items(source: Any, input_count: int, notes: list[str]) -> Iterator[Item]:
+def open_items(source: Any, input_count: int, notes: Notes) -> Iterator[Item]:
     """The items of `source`, at least one. A path is checked now, and read as they are needed."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
@@ -66,7 +66,7 @@ def open_items(source: Any, input_count: int, notes: list[str]) -> Iterator[Item
     return _from_paths_or_value(source, input_count, notes)
 
 
-def _from_paths_or_value(source: Any, input_count: int, notes: list[str]) -> Iterator[Item]:
+def _from_paths_or_value(source: Any, input_count: int, notes: Notes) -> Iterator[Item]:
     items = _from_value(source, "the data", input_count, ItemKind.STACK)
     first = next(items)
     if not isinstance(first.value, str | os.PathLike):
@@ -80,7 +80,7 @@ def _from_paths_or_value(source: Any, input_count: int, notes: list[str]) -> Ite
     yield from _from_files(files, input_count, ItemKind.SAMPLE)
 
 
-def _files_at(path: Path, notes: list[str]) -> list[Path]:
+def _files_at(path: Path, notes: Notes) -> list[Path]:
     if path.is_dir():
         return _files_in(path, notes)
     if not path.exists():
@@ -141,7 +141,7 @@ def _is_one_item(value: Any, input_count: int) -> bool:
     return looks_like_labels(value[1]) and value[0].ndim > value[1].ndim
 
 
-def _files_in(folder: Path, notes: list[str]) -> list[Path]:
+def _files_in(folder: Path, notes: Notes) -> list[Path]:
     paths = sorted(_walk(folder), key=_natural_order)
     labels = {f"{key}{suffix}" for key in LABEL_KEYS for suffix in (".npy", *tables.SUFFIXES)}
     data = [path for path in paths if path.name.lower() not in labels]

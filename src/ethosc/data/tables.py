@@ -11,7 +11,7 @@ from ethosc.data import frames, numerals, text_tables
 from ethosc.data.text_tables import TextColumn, TextTable
 from ethosc.errors import InputError
 from ethosc.graph.signature import TensorSpec
-from ethosc.messages import note
+from ethosc.messages import Notes, note
 
 SUFFIXES = (".csv", ".tsv")
 _LABEL = re.compile(r"labels?|class(es)?|target|(class|label)[ _]?(id|index)")
@@ -58,14 +58,14 @@ def readings(table: TextTable) -> list[TextColumn]:
     return found
 
 
-def note_skipped(table: TextTable, notes: list[str]) -> None:
+def note_skipped(table: TextTable, notes: Notes) -> None:
     if table.skipped:
         lines = ", ".join(map(str, table.skipped[:5])) + ", ..." * (len(table.skipped) > 5)
         note(notes, f"Lines that are not rows of their table were skipped: {lines}.")
 
 
 def samples(
-    table: TextTable, specs: Sequence[TensorSpec], batched: bool, notes: list[str]
+    table: TextTable, specs: Sequence[TensorSpec], batched: bool, notes: Notes
 ) -> tuple[list[np.ndarray], Any]:
     """A stack for each input, and the labels if there are any. A frame has its last row's."""
     shares = zip(specs, _shares(table, specs), strict=True)

@@ -29,7 +29,7 @@ from ethosc.graph.expand.quantized import DEQUANTIZE, QUANTIZE
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature, TensorSpec
 from ethosc.importers import import_model
-from ethosc.messages import quiet
+from ethosc.messages import Notes, quiet
 from ethosc.pipeline import diagnostics
 from ethosc.pipeline.findings import place
 from ethosc.pipeline.stages import build
@@ -68,7 +68,7 @@ class EthosUPartitioner(Partitioner):  # type: ignore[misc]
 
     @torch_private.without_autocast()
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        notes: list[str] = []
+        notes: Notes = []
         source = import_model(exported_program, None, SampleReader(None, notes), notes)
         with quiet():
             rejected = delegation.rejected_ops(exported_program, self.additional_checks or ())

@@ -22,6 +22,7 @@ from ethosc.graph.storage import Storage
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait, overloads
 from ethosc.ir import INT16, DType
+from ethosc.messages import Notes
 
 # A range that comes from data is widened by this factor, to allow for unseen inputs.
 HEADROOM = 4.0
@@ -66,7 +67,7 @@ def _moves_next(model: Model, call: Call) -> bool:
 
 
 def with_gaps_filled(
-    model: Model, samples: Iterable[Sequence[Tensor]], io: DType | None, notes: list[str]
+    model: Model, samples: Iterable[Sequence[Tensor]], io: DType | None, notes: Notes
 ) -> Model:
     """Quantizes each gap, with a range from the samples or else from interval arithmetic.
 

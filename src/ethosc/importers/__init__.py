@@ -13,6 +13,7 @@ from ethosc.errors import CompileError, InputError, is_out_of_memory
 from ethosc.formats import tflite_schema
 from ethosc.importers import torch
 from ethosc.importers.source import Source
+from ethosc.messages import Notes
 
 __all__ = ["Source", "import_model"]
 
@@ -27,7 +28,7 @@ def import_model(
     model: Any,
     example_inputs: Any,
     data: SampleReader,
-    notes: list[str],
+    notes: Notes,
     end_at: Sequence[str] = (),
     exact: bool = True,
 ) -> Source:
@@ -45,7 +46,7 @@ def _read(
     model: Any,
     example_inputs: Any,
     data: SampleReader,
-    notes: list[str],
+    notes: Notes,
     end_at: tuple[str, ...],
     exact: bool,
 ) -> Source:

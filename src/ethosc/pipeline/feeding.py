@@ -24,6 +24,7 @@ from ethosc.graph.model import Call
 from ethosc.graph.signature import InputFormat, Signature, Split
 from ethosc.graph.split import find_split, split_values, with_splits
 from ethosc.importers import Source, import_model
+from ethosc.messages import Notes
 from ethosc.pipeline.options import Options
 from ethosc.quantize.calibration.streams import played
 
@@ -31,7 +32,7 @@ from ethosc.quantize.calibration.streams import played
 _SPLIT_SAMPLES = 8
 
 
-def reader_for(data: Any, given: InputFormat, notes: list[str], labels: Any = None) -> SampleReader:
+def reader_for(data: Any, given: InputFormat, notes: Notes, labels: Any = None) -> SampleReader:
     mean, std = given.pixels or given.normalisation or (None, None)
     if given.pixels and (normalisation := Normalisation.of(mean, std)):
         normalisation.require_for_pixels()
@@ -70,7 +71,7 @@ def _fed_back(
 
 @contextlib.contextmanager
 def prepared(
-    source: Source, data: SampleReader, options: Options, notes: list[str]
+    source: Source, data: SampleReader, options: Options, notes: Notes
 ) -> Iterator[tuple[Source, Iterable[Sequence[Tensor]], Options]]:
     """What `stages.build` takes, after the changes to the model that depend on its data."""
     samples: Iterable[Sequence[Tensor]]
@@ -103,7 +104,7 @@ def _splits(
     signature: Signature,
     samples: Sequence[Sequence[Tensor]],
     options: Options,
-    notes: list[str],
+    notes: Notes,
 ) -> list[Split]:
     if source.model.is_quantized and all(x.quant for x in source.model.results if x.is_float):
         raise InputError(
@@ -150,7 +151,7 @@ def reopened(
     model: Any,
     data: Any,
     metadata: Metadata | None,
-    notes: list[str],
+    notes: Notes,
     *,
     example_inputs: Any,
     labels: Any,

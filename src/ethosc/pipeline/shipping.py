@@ -17,6 +17,7 @@ from ethosc.formats import tflite_reader
 from ethosc.formats.tflite_graphs import Graphs
 from ethosc.graph.model import Call
 from ethosc.importers import Source
+from ethosc.messages import Notes
 from ethosc.pipeline import diagnostics, memory
 from ethosc.pipeline.baseline import ARENA_ALLOWANCE, Baseline
 from ethosc.pipeline.memory import Memory
@@ -66,7 +67,7 @@ def ship(
     options: Options,
     first: Sequence[Tensor],
     is_measured: bool,
-    notes: list[str],
+    notes: Notes,
 ) -> Shipment:
     """Makes the files to ship. `first` holds the inputs of the first sample.
 

@@ -20,6 +20,7 @@ from ethosc.graph.model import Call, Model
 from ethosc.graph.saturation import Ranges, saturate
 from ethosc.graph.signature import Signature
 from ethosc.importers import Source
+from ethosc.messages import Notes
 from ethosc.pipeline import diagnostics, memory, reporting
 from ethosc.pipeline.baseline import Baseline
 from ethosc.pipeline.evaluator import IntegerEvaluator, as_array
@@ -51,7 +52,7 @@ class Build:
 
 
 @torch.no_grad()
-def build(source: Source, samples: Iterable[Inputs], options: Options, notes: list[str]) -> Build:
+def build(source: Source, samples: Iterable[Inputs], options: Options, notes: Notes) -> Build:
     # Pixels come with their levels stated, which must not make a float model pass for quantized.
     calibrate = options.quant.calibrates(source.model)
     options = replace(options, quant=replace(options.quant, calibrate=calibrate))

@@ -15,6 +15,7 @@ from ethosc import ir, sim
 from ethosc.backend.vela import Compiled
 from ethosc.errors import CompileError, SimulationError
 from ethosc.graph.model import Call
+from ethosc.messages import Notes
 from ethosc.pipeline.options import Progress
 from ethosc.pipeline.regions import CompiledRegion, Plan, prepared
 from ethosc.tune import Tuner
@@ -44,7 +45,7 @@ def verify(
     samples: Sequence[Sequence[np.ndarray]],
     tuner: Tuner,
     progress: Progress,
-    notes: list[str],
+    notes: Notes,
 ) -> Plan:
     """The plan, with any region that fails its check compiled in another way that passes."""
     checked = {}
@@ -68,7 +69,7 @@ def check(region: CompiledRegion, sample: Sequence[np.ndarray]) -> None:
 
 
 def _first_right(
-    region: CompiledRegion, sample: Sequence[np.ndarray], tuner: Tuner, notes: list[str]
+    region: CompiledRegion, sample: Sequence[np.ndarray], tuner: Tuner, notes: Notes
 ) -> CompiledRegion:
     try:
         check(region, sample)

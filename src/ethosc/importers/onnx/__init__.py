@@ -24,7 +24,7 @@ from ethosc.importers.onnx.reference import Reference
 from ethosc.importers.onnx.values import EmptyResultError, UnsupportedNodeError, constant
 from ethosc.importers.source import Source
 from ethosc.ir import Origin
-from ethosc.messages import quiet
+from ethosc.messages import Notes, quiet
 
 __all__ = ["ops", "read"]
 
@@ -36,7 +36,7 @@ def read(
     model: Path | onnx.ModelProto,
     example_inputs: Any,
     data: SampleReader,
-    notes: list[str],
+    notes: Notes,
     end_at: Sequence[str],
 ) -> Source:
     original = files.load(model) if isinstance(model, Path) else model
@@ -105,7 +105,7 @@ def _input(spec: TensorSpec) -> Call:
 
 
 def _settings(
-    error: DependsOnInputsError, inputs: Sequence[GraphInput], data: SampleReader, notes: list[str]
+    error: DependsOnInputsError, inputs: Sequence[GraphInput], data: SampleReader, notes: Notes
 ) -> dict[str, np.ndarray]:
     """Values for small inputs that decide shapes or branches, such as a sample rate."""
     if any(call.ndim > 1 or call.numel() > MAX_SETTING for call in error.inputs):

@@ -18,6 +18,7 @@ from ethosc.graph.signature import TensorSpec
 from ethosc.importers.builder import MAX_ELEMENTS
 from ethosc.importers.onnx.values import UnsupportedNodeError, torch_type
 from ethosc.ir import Shape
+from ethosc.messages import Notes
 
 _OPEN = "?"
 
@@ -57,7 +58,7 @@ class GraphInput:
 
 
 def resolve(
-    graph: onnx.GraphProto, example_inputs: Any, data: SampleReader, notes: list[str]
+    graph: onnx.GraphProto, example_inputs: Any, data: SampleReader, notes: Notes
 ) -> list[GraphInput]:
     """Every input, with its shape."""
     weights = {x.name for x in graph.initializer}

@@ -23,12 +23,13 @@ from ethosc.importers.tflite.graph import Importer
 from ethosc.importers.tflite.sizes import fix_inputs
 from ethosc.importers.tflite.tensors import real
 from ethosc.importers.tflite.witness import Witness, rounded_as_stored
+from ethosc.messages import Notes
 
 MAX_ACTIVATIONS = 1 << 29
 
 
 def read(
-    file: Path | bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str], exact: bool
+    file: Path | bytes, example_inputs: Any, notes: Notes, end_at: Sequence[str], exact: bool
 ) -> Source:
     """With `exact`, quantized operators are bit-exact with TFLite's reference kernels."""
     if isinstance(file, bytes):
@@ -42,7 +43,7 @@ def read(
 
 
 def _read(
-    content: bytes, example_inputs: Any, notes: list[str], end_at: Sequence[str], exact: bool
+    content: bytes, example_inputs: Any, notes: Notes, end_at: Sequence[str], exact: bool
 ) -> Source:
     model = tflite_model.unpack(content)
     _require_compilable(model)

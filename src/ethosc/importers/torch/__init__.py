@@ -11,10 +11,10 @@ from ethosc.importers.torch.capture import capture, start_float
 from ethosc.importers.torch.export import refuse_hidden_state
 from ethosc.importers.torch.loader import load_program
 from ethosc.importers.torch.specs import signature_of
-from ethosc.messages import quiet
+from ethosc.messages import Notes, quiet
 
 
-def read(model: Any, example_inputs: Any, data: SampleReader, notes: list[str]) -> Source:
+def read(model: Any, example_inputs: Any, data: SampleReader, notes: Notes) -> Source:
     loaded = load_program(model, example_inputs, data, notes)
     program = loaded.program
     with quiet():

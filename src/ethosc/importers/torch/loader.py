@@ -15,6 +15,7 @@ from ethosc.importers.torch import examples
 from ethosc.importers.torch.export import check_inference, export
 from ethosc.importers.torch.model_files import TorchModel, read_model, require_model
 from ethosc.importers.torch.specs import dynamic_inputs, input_specs, stored_example, tensors_in
+from ethosc.messages import Notes
 from ethosc.torch_private import Arguments
 
 
@@ -32,7 +33,7 @@ def load_program(
     model: TorchModel | str | os.PathLike[str],
     example_inputs: Any,
     data: SampleReader,
-    notes: list[str],
+    notes: Notes,
 ) -> Loaded:
     if isinstance(model, str | os.PathLike):
         model, stored = read_model(os.fspath(model))

@@ -1,6 +1,6 @@
 """Mutation fuzzing of the .pte, .tflite and command-stream readers.
 
-    python tests/fuzz_readers.py --count 100000
+    make fuzz ONLY=readers ARGS="--count 100000"
 
 Each mutant is read, listed and, if it loads, run. Only `ethosc.errors.Error` may come out.
 """

@@ -20,7 +20,7 @@ from ethosc.importers.onnx.inputs import resolve
 FOLDER = Path(onnx.__file__).parent / "backend/test/data/node"
 # An `expanded` case is another case again, with the op's definition in place of the op.
 CASES = sorted(x.name for x in FOLDER.iterdir() if "_expanded" not in x.name)
-REFUSED = Path(__file__).parent / "importers/onnx/refused_node_cases.txt"
+REFUSED = Path(__file__).parents[1] / "importers/onnx/refused_node_cases.txt"
 DIFFERENT = {
     **{
         f"test_qlinearmatmul_{rank}_int8_{scale}": "ONNX Runtime saturates; the case wraps around"

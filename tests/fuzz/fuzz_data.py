@@ -1,6 +1,6 @@
 """Fuzzes data, not models: does the summary tell the truth about fresh data, or else warn?
 
-    python tests/fuzz_data.py [COUNT [FIRST_SEED]]
+    make fuzz ONLY=data ARGS="[COUNT [FIRST_SEED]]"
 
 Each trial compiles a small model by default, on data with rare events, drift, nested joins or
 offsets. It then runs the .pte in the simulator on fresh data of the same kind. A trial is too kind

@@ -1,6 +1,6 @@
 """Compiles random quantized .tflite files, and compares each result with Vela's.
 
-    python tests/fuzz_tflite.py [--start SEED] [--count N] [--targets NAME,...]
+    make fuzz ONLY=tflite ARGS="[--start SEED] [--count N] [--targets NAME,...]"
 
 The witnesses are LiteRT's reference kernels and TFLite Micro. ethosc's own program is judged too
 where Vela's file ships in its place, since a .pte or a driver header would hold it.

@@ -234,15 +234,18 @@ class Search:
         if self._rough(plain) > roughly:
             return taken
         # Where int8 is good enough, firmware should not have to change for a microsecond.
-        is_content = not (self.is_stream or budget or config.has_goal)
-        is_content &= any(x.is_edge for x in wide) and not evaluator.verdict(self.int8).shortfall()
+        is_content = (
+            not (self.is_stream or budget or config.has_goal)
+            and any(move.is_edge for move in wide)
+            and not evaluator.verdict(self.int8).shortfall()
+        )
         cycles = self._tuned(plain) + is_content * NO_TIME * self.limits.clock_hz
         ours, theirs = self.shipped(taken), self.shipped(plain)
         if (
             cycles > limit
             or not self._fits_memory(evaluator.tuned(theirs))
             or evaluator.score(theirs).db <= evaluator.score(ours).db
-            or not meets_goal(evaluator.verdict(theirs), config)
+            or (config.has_goal and not meets_goal(evaluator.verdict(theirs), config))
         ):
             return taken
         if is_content and cycles > self._tuned(self.int8_moves):

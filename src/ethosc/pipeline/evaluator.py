@@ -19,7 +19,7 @@ from ethosc.errors import VelaError
 from ethosc.graph.model import Call, Model
 from ethosc.graph.signature import Signature
 from ethosc.lower.partition import Region, partition
-from ethosc.metrics import Metric, OutputError, decibels, mean_metric, metric_of
+from ethosc.metrics import MAX_COLUMNS, Metric, OutputError, decibels, mean_metric, metric_of
 from ethosc.pipeline.regions import Plan, compile_regions, prepared
 from ethosc.program import Partition
 from ethosc.quantize.calibration.samples import Samples
@@ -243,9 +243,15 @@ class IntegerEvaluator:
 def _powers(
     real: np.ndarray, actual: np.ndarray, limits: tuple[float, float]
 ) -> tuple[float, float]:
-    """The signal and the noise, within `limits`."""
+    """The signal and the noise of logits, within `limits`.
+
+    At a decision, an error of e in a logit is one of e / 2 in the probability, relative to itself.
+    A classifier's logits therefore count as no larger than 2, however sure it usually is.
+    """
     real, actual = (np.nan_to_num(x).clip(*limits) for x in (real, actual))
-    return float(np.vdot(real, real)), float(np.vdot(actual - real, actual - real))
+    signal = float(np.vdot(real, real))
+    signal = min(signal, 4.0 * real.size) if real.size <= MAX_COLUMNS else signal
+    return signal, float(np.vdot(actual - real, actual - real))
 
 
 def _estimate_of(program: Partition[Any], compiled: Sequence[Compiled]) -> Estimate:

@@ -45,6 +45,13 @@ def test_a_sample_that_int16_could_not_hold_is_dropped():
     assert drawn(samples).outliers.dropped == (9,)
 
 
+def test_a_range_that_rests_on_a_few_samples_is_a_warning():
+    samples = noise(64)
+    samples[[3, 30], 0, 5] = torch.tensor([8.5, -9.5])
+    with pytest.warns(ethosc.CompileWarning, match="Only a few calibration samples reach half"):
+        ethosc.compile(nn.Tanh(), list(samples), precision="int8")
+
+
 def test_rare_events_and_the_quiet_samples_both_keep_their_signal():
     samples, fresh = noise(150).split([100, 50])
     samples[::25] *= 100

@@ -60,7 +60,9 @@ def require_time(report: Report, options: Options) -> None:
         )
 
 
-def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) -> Iterator[str]:
+def calibration_warnings(
+    statistics: Statistics | None, data: CalibrationSet, *, is_stream: bool
+) -> Iterator[str]:
     if statistics is None:
         return
     if not data.count:
@@ -82,6 +84,15 @@ def calibration_warnings(statistics: Statistics | None, data: CalibrationSet) ->
             f"{_outliers(data.outliers.kept)}. The ranges hold them, which costs the other samples "
             "precision. If they are faults, remove them, or saturate the input with --ranges."
         )
+    elif not is_stream:
+        inputs = (x for x in statistics.structure.model.inputs if x.group is None)
+        for call in (x for x in inputs if x in statistics.histograms):
+            if statistics.histograms[call].has_rare_peaks:
+                yield (
+                    f"Only a few calibration samples reach half of the range of {call.name}. "
+                    "Others like them may go further, and be clipped. Give more such samples, or "
+                    "give the input a range with --ranges."
+                )
     yield from _constant_tensors(statistics)
 
 

@@ -64,7 +64,9 @@ def findings(
     if poor and not losses and not is_given:
         notes.append("No layer is blamed, since no gradient reaches the outputs.")
     warnings = [
-        *diagnostics.calibration_warnings(candidate.statistics, data),
+        *diagnostics.calibration_warnings(
+            candidate.statistics, data, is_stream=bool(signature.state)
+        ),
         *(diagnostics.unsettled_warning(name, data) for name in stream.unsettled),
         *diagnostics.blind_spots(errors),
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -136,6 +137,9 @@ def _tuner(vela: Vela, options: Options, reserved: int, baseline: Baseline | Non
     if baseline:
         # The tuner gives up some cycles to save SRAM, but it must not fall behind Vela's file.
         goal = replace(goal, cycle_limits=(baseline.file.cycles, baseline.file.corrected_cycles))
+    if seconds := options.quant.time_budget:
+        # SRAM is spent to meet a time budget before any accuracy is.
+        goal = replace(goal, cycle_limits=(int(seconds * options.target.clock_hz), sys.maxsize))
     return Tuner(
         vela,
         goal,

@@ -52,8 +52,9 @@ def quantize(
 
     def finish(candidate: Candidate) -> Candidate:
         if calibrates and candidate.key not in finished:
-            corrected = correct_for_inputs(candidate, probes, evaluator)
-            finished[candidate.key] = _better(evaluator, candidate, corrected)
+            roomy = _with_headroom(candidate, evaluator)
+            corrected = correct_for_inputs(roomy, probes, evaluator)
+            finished[candidate.key] = _better(evaluator, roomy, corrected)
         return finished.get(candidate.key, candidate)
 
     # Two of every four probes are kept from GPTQ, to show whether its fit holds on other samples.
@@ -80,6 +81,18 @@ def _better(evaluator: Evaluator, candidate: Candidate, other: Candidate) -> Can
         if is_new and evaluator.score(candidate).db <= evaluator.score(other).db
         else candidate
     )
+
+
+def _with_headroom(candidate: Candidate, evaluator: Evaluator) -> Candidate:
+    """Once int16 has removed most of the noise, a clipped value would stand out from what is left.
+    So the tensors that are still int8 get the headroom that they could not afford before."""
+    statistics = candidate.statistics
+    if statistics is None or statistics.headroom is None:
+        return candidate
+    share = affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0))
+    if share < statistics.headroom + 0.25:
+        return candidate
+    return replace(candidate, statistics=statistics.extended((), headroom=share))
 
 
 def _calibrated(

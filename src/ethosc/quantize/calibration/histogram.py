@@ -89,6 +89,12 @@ class Histogram:
     def is_constant(self) -> bool:
         return self.low >= self.high and not self.masked
 
+    @property
+    def has_rare_peaks(self) -> bool:
+        """Whether so few batches come near the greatest value that others may go far beyond it."""
+        peaks = sorted((*self._peaks[0], *self._peaks[1]), reverse=True)
+        return self.batches > 2 * TAIL_BATCHES and peaks[0] > 2 * peaks[TAIL_BATCHES]
+
     def choose(
         self, dtype: DType, *, clip: bool, headroom: float | None = None, curve: Curve | None = None
     ) -> QParams:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from deploy import qemu
+import qemu
 from typer.testing import CliRunner
 
 from ethosc.cli.app import app

@@ -7,8 +7,8 @@ from ctypes import byref, c_bool, c_char_p, c_float, c_int, c_size_t, c_void_p
 
 import numpy as np
 import pytest
+import qemu
 import torch
-from deploy import qemu
 from PIL import Image
 
 from ethosc.data import images

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from deploy import qemu
+import qemu
 from torch import nn
 from witness import samples_for
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import qemu
 import torch
-from deploy import qemu
 from deploy.test_firmware import ethosc as command
 from flatbuffers import flexbuffers
 from PIL import Image

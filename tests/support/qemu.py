@@ -22,7 +22,7 @@ from ethosc.errors import Error
 from ethosc.formats.payload import Payload, Slot
 from ethosc.sim import Simulator
 
-SDK = Path(__file__).parent / "sdk"
+SDK = Path(__file__).parents[1] / "deploy/sdk"
 CPU = ["-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"]
 STRICT = "-Wall -Wextra -Werror -Wshadow -Wconversion"
 _MISSING = [x for x in ("cmake", "arm-none-eabi-gcc", "qemu-system-arm") if not shutil.which(x)]

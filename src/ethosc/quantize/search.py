@@ -68,6 +68,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self.levels = [move for move in self.moves if move.kind is Kind.LEVELS]
+        self.wide = [move for move in self.moves if move.kind is Kind.INT16]
         self.allowance = self._allowance()
         self.int8_moves = self._with_fine_weights([], self.allowance)
         self.int8 = self.shipped(self.int8_moves)
@@ -138,8 +139,13 @@ class Search:
         if self.config.has_goal:
             # A goal of the user's replaces the default's own idea of what is good enough.
             return self._improved(taken, limit)
-        # A stream's cells are int16 already, so it often runs no slower with everything so.
-        taken = self._unless_int16_beats(taken, limit) if self.is_stream else taken
+        if self.is_stream:
+            # A stream's cells are int16 already, so it is often little slower with everything so.
+            # That also spares the search, in which each measurement is a closed loop.
+            score = evaluator.score(self.int8)
+            taken = self._int16_within(
+                taken, self._mending_limit(score) if score.shortfall() else limit
+            )
         taken = self._improved(self._mended(taken, held_out=False), limit)
         probed, judged = (x(self.shipped(taken)) for x in (evaluator.score, evaluator.verdict))
         is_surprise = not probed.shortfall() or judged.db < probed.db - MARGIN_DB
@@ -163,18 +169,26 @@ class Search:
             return taken
         return self._shipping(self._longest, taken, moves, limit, gain=self.evaluator.score)
 
+    def _is_quick(self) -> bool:
+        return self._tuned(self.int8_moves) < QUICK * self.limits.clock_hz
+
+    def _mending_limit(self, score: Score) -> float:
+        """The cycles that a model with this poor score may take."""
+        if self._is_quick() or self.has_outliers:
+            return math.inf
+        share = WHILE_POOR if score.is_plainly_poor else NEARLY_FREE
+        if score.is_plainly_poor and self.int8.levels:
+            # Whatever coarser weights have saved, a poor model may give back.
+            saved = self._rough(self.levels) / self._rough(self.int8_moves) - 1
+            share = max(share, saved + NEARLY_FREE)
+        return (1 + share) * self._tuned(self.int8_moves)
+
     def _mended(self, taken: Moves, *, held_out: bool) -> Moves:
         """The fewest more moves that leave no output poor, or else that gain what can be gained."""
         judge = self.evaluator.verdict if held_out else self.evaluator.score
         if not (score := judge(self.shipped(taken))).shortfall():
             return taken
-        usual, moves, limit = self._tuned(self.int8_moves), self.moves, math.inf
-        if usual >= QUICK * self.limits.clock_hz:
-            moves = [move for move in moves if move.kind is not Kind.SPLIT]
-            # Whatever coarser weights have saved, a poor model may give back.
-            saved = self._rough(self.levels) / self._rough(self.int8_moves) - 1
-            share = max(WHILE_POOR, saved + NEARLY_FREE) if score.is_plainly_poor else NEARLY_FREE
-            limit = math.inf if self.has_outliers else (1 + share) * usual
+        moves = [move for move in self.moves if self._is_quick() or move.kind is not Kind.SPLIT]
 
         def as_good_as(best: Moves, margin: float) -> Callable[[Moves], bool]:
             least = self._score(best, held_out).shortfall(margin)
@@ -191,7 +205,7 @@ class Search:
             levels = [move for move in pool if move.kind is Kind.LEVELS]
             return self._shortest(chosen, levels, lambda each: self.loss(each) <= self.allowance)
 
-        return self._shipping(choose, taken, moves, limit, gain=judge)
+        return self._shipping(choose, taken, moves, self._mending_limit(score), gain=judge)
 
     def _reaching_goal(self, taken: Moves, *, held_out: bool) -> Moves:
         """The fewest more moves with which `min_sqnr` and `min_metric` hold."""
@@ -221,36 +235,39 @@ class Search:
 
         Between two int16 tensors nothing need be converted, so all may cost less than some.
         """
-        evaluator, config = self.evaluator, self.config
-        wide = [move for move in self.moves if move.kind is Kind.INT16]
-        if set(taken).issuperset(wide):
+        if set(taken).issuperset(self.wide):
             return taken
         limit = max(self._tuned(taken), budget)
         roughly = (1 + NEARLY_FREE) * limit * self._rough(taken) / self._tuned(taken)
-        if self._rough(wide, [move for move in taken if move.kind is Kind.LEVELS]) > roughly:
+        if self._rough(self.wide, [move for move in taken if move.kind is Kind.LEVELS]) > roughly:
             return taken
-        most = WEIGHT_LOSS_DB if config.weight_loss is None else math.inf
-        plain = self._with_fine_weights(wide, min(self.allowance, most))
-        if self._rough(plain) > roughly:
-            return taken
-        # Where int8 is good enough, firmware should not have to change for a microsecond.
         is_content = (
-            not (self.is_stream or budget or config.has_goal)
-            and any(move.is_edge for move in wide)
-            and not evaluator.verdict(self.int8).shortfall()
+            not (self.is_stream or budget or self.config.has_goal)
+            and any(move.is_edge for move in self.wide)
+            and not self.evaluator.verdict(self.int8).shortfall()
         )
-        cycles = self._tuned(plain) + is_content * NO_TIME * self.limits.clock_hz
-        ours, theirs = self.shipped(taken), self.shipped(plain)
-        if (
-            cycles > limit
-            or not self._fits_memory(evaluator.tuned(theirs))
-            or evaluator.score(theirs).db <= evaluator.score(ours).db
-            or (config.has_goal and not meets_goal(evaluator.verdict(theirs), config))
-        ):
-            return taken
-        if is_content and cycles > self._tuned(self.int8_moves):
-            return self._improved(self.int8_moves, self._tuned(plain) - 1)
+        # Where int8 is good enough, firmware should not have to change for a microsecond.
+        negligible = is_content * NO_TIME * self.limits.clock_hz
+        plain = self._int16_within(taken, limit - negligible)
+        if is_content and plain is not taken:
+            cycles = self._tuned(plain)
+            if cycles + negligible > self._tuned(self.int8_moves):
+                return self._improved(self.int8_moves, cycles - 1)
         return plain
+
+    def _int16_within(self, taken: Moves, limit: float) -> Moves:
+        """What `precision="int16"` gives, if that fits and is more accurate than `taken`."""
+        evaluator, config = self.evaluator, self.config
+        most = WEIGHT_LOSS_DB if config.weight_loss is None else math.inf
+        plain = self._with_fine_weights(self.wide, min(self.allowance, most))
+        ours, theirs = self.shipped(taken), self.shipped(plain)
+        is_better = (
+            evaluator.score(theirs).db > evaluator.score(ours).db
+            and self._tuned(plain) <= limit
+            and self._fits_memory(evaluator.tuned(theirs))
+            and (not config.has_goal or meets_goal(evaluator.verdict(theirs), config))
+        )
+        return plain if is_better else taken
 
     # How to get there
 

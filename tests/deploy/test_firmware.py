@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import qemu
-from typer.testing import CliRunner
+from qemu import ethosc
 
-from ethosc.cli.app import app
 from ethosc.deploy.board import connect
 from ethosc.deploy.link import BoardError, Command, Status, open_link
 from ethosc.runtime import LoadedModel, read_program
@@ -46,12 +45,6 @@ CASES = {
     "cell": ("cell", "pairs.npz", 256, "--target ethos-u85-256 --state 1=0"),
 }
 SAMPLES = 6
-
-
-def ethosc(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 class Firmware(NamedTuple):

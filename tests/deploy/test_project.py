@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import qemu
 import torch
-from deploy.test_firmware import ethosc as command
 from flatbuffers import flexbuffers
 from PIL import Image
+from qemu import ethosc as command
 from tflite_nets import Net
 from torch import nn
 from witness import samples_for

@@ -17,7 +17,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+from ethosc.cli.app import app
 from ethosc.errors import Error
 from ethosc.formats.payload import Payload, Slot
 from ethosc.sim import Simulator
@@ -191,3 +193,9 @@ def noise(rate):
         return bytes(x ^ (chance.random() < rate) << chance.randrange(8) for x in kept)
 
     return alter
+
+
+def ethosc(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result

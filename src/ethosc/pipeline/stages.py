@@ -102,13 +102,12 @@ def adapt(source: Source, options: Options) -> tuple[Model, Signature]:
     model, signature = adapted(model, signature, options.input_format, options.output_layout)
     model = fold(model)
     if options.quant.calibrates(model):
-        model = _without_blind_ranges(model, signature, options.quant.ranges)
+        _require_known_edges(model, signature, options.quant.ranges)
     return saturate(model, signature, options.quant.ranges), signature
 
 
-def _without_blind_ranges(model: Model, signature: Signature, ranges: Ranges) -> Model:
-    """What follows an operator that cannot be run has no values to calibrate on, so it stays on
-    the CPU, in float."""
+def _require_known_edges(model: Model, signature: Signature, ranges: Ranges) -> None:
+    """What follows an operator that cannot be run has no values to calibrate on."""
     unknown = unknown_calls(model)
     for call, spec in model.edges(signature):
         if call in unknown and (spec.integer or spec.name in ranges):
@@ -116,14 +115,6 @@ def _without_blind_ranges(model: Model, signature: Signature, ranges: Ranges) ->
                 f"{spec.name} depends on an operator that cannot be run here, so it cannot be "
                 "quantized. Leave it in float, or end the model before that operator"
             )
-    reason = "it follows an operator that cannot be run here, so no range could be found for it"
-
-    def rule(old: Call, call: Call) -> Call | None:
-        if old not in unknown or not old.scope or old.cpu_reason:
-            return None
-        return replace(call, scope=replace(old.scope, cpu_reason=reason))
-
-    return model.rewrite(rule) if unknown else model
 
 
 def _counted(samples: Iterable[Inputs], options: Options) -> Iterator[Inputs]:

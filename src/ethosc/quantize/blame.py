@@ -37,10 +37,13 @@ def blame(
     for origin, amounts in sorted(causes.items(), key=lambda item: -sum(item[1].values())):
         if (lost := sum(amounts.values())) > 0:
             cause, call = max(amounts, key=amounts.__getitem__)
-            yield Loss(origin, lost / noise.total, _advice(call, cause, candidate, held.get(call)))
+            advice = _advice(call, cause, candidate, held.get(call), wide_edges=wide_edges)
+            yield Loss(origin, lost / noise.total, advice)
 
 
-def _advice(call: Call, cause: str, candidate: Candidate, held: str | None) -> str:
+def _advice(
+    call: Call, cause: str, candidate: Candidate, held: str | None, *, wide_edges: bool
+) -> str:
     """A range that ethosc chose clips only what would make every other value round worse."""
     if candidate.statistics is None or call.quant:
         if cause == "clipping":
@@ -52,6 +55,9 @@ def _advice(call: Call, cause: str, candidate: Candidate, held: str | None) -> s
         return "it is int16 already: its values span too many magnitudes for one range"
     if held:
         return held
+    if not wide_edges:
+        # The other ways to ask for int16 would change the inputs and outputs too.
+        return f"{cause} its result loses most: try --min-sqnr"
     if call.op == INPUT:
         return f"{cause} the input loses most: try --min-sqnr, or --io int16"
     if module := call.origin.module:

@@ -87,12 +87,11 @@ def _with_headroom(candidate: Candidate, evaluator: Evaluator) -> Candidate:
     """Once int16 has removed most of the noise, a clipped value would stand out from what is left.
     So the tensors that are still int8 get the headroom that they could not afford before."""
     statistics = candidate.statistics
-    if statistics is None or statistics.headroom is None:
+    if statistics is None or statistics.headroom in (None, 1):
         return candidate
-    share = affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0))
-    if share < statistics.headroom + 0.25:
+    if affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0)) < 1:
         return candidate
-    return replace(candidate, statistics=statistics.extended((), headroom=share))
+    return replace(candidate, statistics=statistics.extended((), headroom=1))
 
 
 def _calibrated(

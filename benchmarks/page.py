@@ -173,7 +173,7 @@ def _compile_time(store: Store) -> str:
     machines = {store.about(part, MAIN).get("machine") for part in ("timing", "scaling")}
     return section(
         "## Compile time",
-        f"Wall time for {MAIN} from an exported program to a `.pte`, with ethosc's search and\n"
+        f"CPU time for {MAIN} from an exported program to a `.pte`, with ethosc's search and\n"
         "check included, and without imports or the first `torch.export`. Each figure is one\n"
         "compile with one torch thread, and both flows are timed in the same run. Growth is\n"
         "timed after a first small compile. Peak memory is the peak resident size of the whole\n"

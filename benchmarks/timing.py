@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import platform
 import re
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -115,6 +114,7 @@ def _clock(
     exported: torch.export.ExportedProgram,
     samples: Iterable[tuple[Tensor, ...]],
 ) -> float:
-    start = time.perf_counter()
+    """CPU seconds of this process and of its children, which a busy machine changes little."""
+    start = sum(os.times()[:4])
     build(exported, samples, MAIN)
-    return round(time.perf_counter() - start, 2)
+    return round(sum(os.times()[:4]) - start, 2)

@@ -46,6 +46,8 @@ class Profile:
     def read(cls, tables: DebugTables, node_of: NodeOf, operations: Sequence[Operation]) -> Profile:
         """The steps have no cycles until they are `timed`."""
         owned = _operations_by_row(tables, operations)
+        # Only the U55 and U65 have this register.
+        is_u85 = not any("AB_START" in operation.registers for operation in operations)
         steps = []
         for row, detail in zip(_rows(tables, "perf"), _rows(tables, "perf_debug"), strict=True):
             operator = row["operator"]
@@ -57,6 +59,7 @@ class Profile:
                     int(row["staging_usage"]),
                     int(detail["weight_total_bytes"] or 0),
                     tuple(operation.offset for operation in owned[row["id"]]),
+                    constant_cycles=_u85_constant_cycles(row, detail) if is_u85 else 0,
                 )
             )
         return cls(tuple(steps))
@@ -75,7 +78,9 @@ class Profile:
                     step,
                     cycles=round(total) - before,
                     corrected_cycles=round(corrected_total) - corrected_before,
-                    constant_cycles=round(sum(share.constant_cycles for share in own)),
+                    constant_cycles=max(
+                        step.constant_cycles, round(sum(share.constant_cycles for share in own))
+                    ),
                     waiting_cycles=int(sum(share.waiting_cycles for share in own)),
                 )
             )
@@ -120,6 +125,16 @@ def u85_kernel_cycles(tables: DebugTables, operations: Sequence[Operation]) -> d
         sizes = {x.offset: _output_size(x) for x in own if not x.is_transfer}
         cycles |= _divided(total, sizes or {x.offset: x.registers["DMA0_LEN"] for x in own})
     return cycles
+
+
+def _u85_constant_cycles(row: dict[str, str], detail: dict[str, str]) -> int:
+    """By Vela's costs, a U85 reads weights well below the full speed of its port."""
+    if detail["weight_buffering"]:
+        return int(detail["weight_transfer_cycles"] or 0)
+    if not int(detail["weight_total_bytes"] or 0):
+        return 0
+    port = sum(int(text or 0) for name, text in row.items() if name.endswith("_ac"))
+    return max(port - int(detail.get("DramFeatureMap_ac") or 0), 0)
 
 
 def _divided(total: int, sizes: Mapping[int, int]) -> dict[int, float]:

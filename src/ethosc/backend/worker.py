@@ -21,7 +21,7 @@ STACK_SIZE = 512 << 20
 # The tables of Vela's debug database that are read, with a pattern for the columns of each.
 COLUMNS = {
     "queue": "offset|scheduled_id|cmdstream_id",
-    "perf": "id|name|operator|mac_count|staging_usage|op_cycles",
+    "perf": "id|name|operator|mac_count|staging_usage|op_cycles|(Dram|.*Flash)_ac",
     "perf_debug": "ofm_offset_.|weight_(total_bytes|buffering|trans.*)|.*FeatureMap_ac|est_op.*",
 }
 

@@ -26,6 +26,10 @@ def test_structure_is_what_vela_writes(system):
         # Vela's file names its scratch twice. A driver with less fast memory than that refuses it.
         assert ours["buffers"].pop()[1] == 16 < theirs["buffers"].pop()[1]
         assert ours.pop("plan")[2] == theirs.pop("plan")[2] + 1
+    else:
+        # Vela lays the fast scratch over the scratch, which is wrong where there is no fast memory.
+        (*same, offset), (*velas, _) = ours["buffers"].pop(), theirs["buffers"].pop()
+        assert same == velas and offset >= ours["buffers"][-1][1]
     assert ours == theirs
 
 

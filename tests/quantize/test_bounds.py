@@ -51,6 +51,13 @@ def test_a_softmax_that_can_never_decide_keeps_its_small_range():
     assert Statistics(graph, samples).quants({}, clip=True)[graph.outputs[0]].high < 0.2
 
 
+def test_a_softmax_of_the_input_itself_keeps_the_ranges_of_the_data():
+    samples = samples_for((1, 4, 3), count=8)
+    graph = source_of(Fn(lambda x: x.transpose(1, 2).softmax(2)), samples[0]).model
+    quants = Statistics(graph, samples).quants({}, clip=False)
+    assert quants[graph.inputs[0]].high < torch.stack([x for (x,) in samples]).max() + 0.1
+
+
 def test_the_file_fires_and_the_report_says_that_this_was_not_measured():
     model, samples, event = detector(HEADS["sigmoid"])
     with pytest.warns(ethosc.CompileWarning, match="stayed under 0.1.*not measured"):

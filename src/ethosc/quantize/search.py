@@ -362,7 +362,10 @@ class Search:
             elif costs.cycles <= limit:
                 return taken
             if costs.cycles > limit:
-                aim = min(aim, self._rough(taken)) * (limit / costs.cycles - RESOLUTION / 2)
+                # The aim shrinks by as much as the added cycles were too many, and a little more.
+                rough, tuned = self._rough(start), self._tuned(start)
+                share = (limit - tuned) / max(costs.cycles - tuned, 1) * 0.9
+                aim = rough + (min(aim, self._rough(taken)) - rough) * share
         return start
 
     def _fits_memory(self, costs: Estimate) -> bool:

@@ -61,8 +61,7 @@ def required_ranges(structure: Structure, seen: Callable[[Call], Interval]) -> d
         if call in bounds:
             required[call] = _hull([bounds[call], required.get(call, (0, 0))])
         for x in postorder([call], _averaged) if call in logits else ():
-            if x.op != INPUT:
-                required[x] = _hull([logits[call], required.get(x, (0, 0))])
+            required[x] = _hull([logits[call], required.get(x, (0, 0))])
     return required
 
 
@@ -128,9 +127,13 @@ def _squashed(call: Call, structure: Structure) -> tuple[Interval, Interval] | N
 def _can_decide(softmax: Call, seen: Callable[[Call], Interval]) -> bool:
     """Whether any class can win outright. It cannot if the layers that make the scores are too weak
     for that, even when each of their inputs is at the end of its range that suits the class."""
+    earlier = postorder(softmax.inputs, _averaged)
+    if all(call.op == INPUT or _averaged(call) for call in earlier):
+        # The scores are the model's own input, whose range is that of the user's data.
+        return False
     if seen(softmax)[1] > 0.5:
         return True
-    for call in postorder(softmax.inputs, _averaged):
+    for call in earlier:
         if layer := Layer.of(call):
             rows, (low, high) = layer.weight.float().flatten(1), seen(call.args[0])
             best = torch.where(rows > rows.mean(0), high, low)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ethosc.graph.model import Call, Model, aten
+from ethosc.graph.model import INPUT, Call, Model, aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import Saturation
 from ethosc.graph.structure import Structure
@@ -84,7 +84,7 @@ class Statistics:
                 histogram.observe(torch.cat(values))
         self._required: dict[Histogram, list[float]] = {}
         for call, ends in required_ranges(self.structure, self.seen).items():
-            if (owner := self.owners.get(call)) in self.histograms:
+            if (owner := self.owners.get(call)) in self.histograms and owner.op != INPUT:
                 self._required.setdefault(self.histograms[owner], []).extend(ends)
 
     def seen(self, call: Call) -> Interval:

@@ -29,6 +29,7 @@ class SmallCnn(nn.Module):
         return self.head(x.mean(dim=(2, 3)))
 
 
-torch.manual_seed(0)
+# With some random weights, one class's score hardly varies, and ethosc warns of that.
+torch.manual_seed(5)
 ModelUnderTest = SmallCnn().eval()
 ModelInputs = (torch.rand(1, 3, 32, 32),)

@@ -27,6 +27,7 @@ GAP = 16
 DORMANT = 0.1
 # A stream's error is given for up to this many stretches, each of at least this many calls.
 STRETCHES, MIN_STRETCH = 24, 8
+VARIATION = "against its variation"
 
 Metric = Callable[[list[np.ndarray], list[np.ndarray]], Any]
 """A user's score for one sample, from the original's outputs and the file's. Higher is better."""
@@ -318,8 +319,8 @@ def details(error: OutputError) -> dict[str, float]:
     """The other figures by which an output may be poor, each under what it is measured on."""
     found = {
         "on the median sample": error.median_sqnr_db,
-        "beside its variation": error.variation_db,
-        **{f"{column.name} beside its variation": column.sqnr_db for column in error.columns},
+        VARIATION: error.variation_db,
+        **{f"{column.name} {VARIATION}": column.sqnr_db for column in error.columns},
         "in its values above zero": error.positive_db,
     }
     return {name: figure for name, figure in found.items() if figure is not None}

@@ -31,7 +31,7 @@ def test_a_lost_part_is_named_with_its_real_figure(is_qat):
 
 def test_an_offset_that_hides_the_signal_is_warned_of_and_int16_mends_it():
     model, samples = Fn(lambda x: x.mean(1) + 1013), samples_for((1, 4), count=32)
-    with pytest.warns(UserWarning, match="beside its variation.*int16"):
+    with pytest.warns(UserWarning, match="next to its variation.*int16"):
         quantized(model, samples, int8_quantizer())
     wide = ethosc.EthosUQuantizer(SPEC).set_global(ethosc.get_symmetric_a16w8_quantization_config())
     with warnings.catch_warnings(action="error", category=ethosc.errors.CompileWarning):

@@ -65,7 +65,7 @@ def test_the_order_of_the_samples_changes_nothing():
 def test_an_output_is_judged_beside_its_variation():
     model = mlp(1)
     model[2].bias += 1013
-    with pytest.warns(UserWarning, match="beside its variation.*lost its signal"):
+    with pytest.warns(UserWarning, match="error is large next to its variation"):
         report = ethosc.compile(model, samples_for((1, 16), count=32), io="int8").report
     assert report.errors[0].sqnr_db > 50
 

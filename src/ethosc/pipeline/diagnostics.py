@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ethosc.errors import CompileError, CompileWarning
 from ethosc.graph.saturation import Saturation
-from ethosc.metrics import DORMANT, LOST_DB, POOR_DB, OutputError, details, sqnrs
+from ethosc.metrics import DORMANT, LOST_DB, POOR_DB, VARIATION, OutputError, details, sqnrs
 from ethosc.pipeline.memory import Memory
 from ethosc.pipeline.options import Options
 from ethosc.pipeline.regions import Plan
@@ -169,6 +169,12 @@ def signal_warnings(
 
 
 def _complaint(error: OutputError, name: str, figure: float) -> str:
+    if name.endswith(VARIATION):
+        subject = ", ".join(filter(None, (error.name, name.removesuffix(VARIATION).strip())))
+        return (
+            f"{subject}: the error is large next to its variation between samples ({figure:.1f} "
+            f"dB), though the whole output has {error.sqnr_db:.1f} dB."
+        )
     subject = f"{error.name}, {name}," if name else error.name
     verdict = "has lost its signal" if figure < LOST_DB else "is poor"
     whole = f", though the whole output has {error.sqnr_db:.1f} dB" if name else ""

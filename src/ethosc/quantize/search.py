@@ -261,8 +261,11 @@ class Search:
         most = WEIGHT_LOSS_DB if config.weight_loss is None else math.inf
         plain = self._with_fine_weights(self.wide, min(self.allowance, most))
         ours, theirs = self.shipped(taken), self.shipped(plain)
+        # The last word is the held-out samples', unless they are a stream that is slow to play.
+        judge = evaluator.score if self.is_stream else evaluator.verdict
         is_better = (
-            evaluator.score(theirs).db > evaluator.score(ours).db
+            judge(theirs).db > judge(ours).db
+            and judge(theirs).shortfall() <= judge(ours).shortfall()
             and self._tuned(plain) <= limit
             and self._fits_memory(evaluator.tuned(theirs))
             and (not config.has_goal or meets_goal(evaluator.verdict(theirs), config))

@@ -134,9 +134,28 @@ def _self_overlap(kernel: Kernel) -> str | None:
         assert output is not None
         if is_pointwise and not kernel.is_reordered and _places(source) == _places(output):
             continue
+        if _keeps_to_its_pixels(kernel, source, output):
+            continue
         if (where := shared_byte(source.blocks, output.blocks)) is not None:
             return f"it both reads and writes {where}"
     return None
+
+
+def _keeps_to_its_pixels(kernel: Kernel, source: FeatureMap, output: FeatureMap) -> bool:
+    """Whether one block makes all of each pixel, and writes over no other pixel's input.
+
+    Run-time weights writes the header of a weight stream in this way.
+    """
+    window, (read, *more_read), (written, *more) = kernel.window, source.blocks, output.blocks
+    if more or more_read or not window or window.padded or kernel.is_reordered:
+        return False
+    if (window.kernel, source.shape[:2]) != ((1, 1), (1, output.shape[1])) or output.shape[0] > 1:
+        return False
+    if kernel.block[2] < output.shape[2] or source.bricked or output.bricked:
+        return False
+    first = [x._replace(shape=(1, 1, *x.shape[2:])).span() for x in (read, written)]
+    extent = max(x.end for x in first) - min(x.address for x in first)
+    return output.shape[1] == 1 or read.strides[1] == written.strides[1] >= extent
 
 
 def _places(feature_map: FeatureMap) -> list[object]:

@@ -48,7 +48,6 @@ __all__ = [
     "EthosUPartitioner",
     "EthosUQuantizer",
     "QuantizationConfig",
-    "__version__",
     "compile",
     "get_symmetric_a8w4_quantization_config",
     "get_symmetric_a16w8_quantization_config",

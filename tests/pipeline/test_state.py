@@ -188,3 +188,15 @@ def test_the_stages_of_a_delay_line_that_the_caller_holds_share_one_scale():
     loaded = LoadedModel(ethosc.compile(model, steps, io="int8", state={1: 1, 2: 2}).pte)
     ports = (x.port for x in (*loaded.inputs[1:], *loaded.outputs[1:]))
     assert len({(port.scale, port.zero_point) for port in ports}) == 1
+
+
+@pytest.mark.parametrize(("offset", "wanted"), [(0, 0), (-8, -8)])
+def test_snapshots_in_no_order_start_at_zero_unless_they_lie_far_from_it(offset, wanted):
+    torch.manual_seed(0)
+    steps = [(torch.randn(1, 8), offset + torch.randn(1, 8) / 4) for _ in range(16)]
+    model = Fn(lambda x, state: 0.9 * state + 0.1 * x)
+    metadata = read_program(ethosc.compile(model, steps, io="int8", state={1: 0}).pte).metadata
+    (tie,), port = metadata.state, metadata.inputs[1]
+    levels = np.frombuffer(tie.start, np.int8) if tie.start else np.array(port.zero_point)
+    assert np.allclose((levels.astype(int) - port.zero_point) * port.scale, wanted, atol=1)
+    assert offset or not tie.start

@@ -6,7 +6,6 @@ from ethosu.vela.vela import main as vela_command
 from tflite_models import run_reference, single_operator, tensor
 from tosa_graphs import U55_128, U85_128, vela
 
-from ethosc.errors import SimulationError
 from ethosc.runtime import simulate
 
 SHAPE = (1, 8, 12, 10)
@@ -60,7 +59,6 @@ def test_leaky_relu():
     assert_exact(model, full_range("int16"))
 
 
-def test_built_in_activations_are_refused():
+def test_the_built_in_tanh():
     x, y = tensor("x", SHAPE, "int16", 2**-12), tensor("y", SHAPE, "int16", 2**-15)
-    with pytest.raises(SimulationError, match="built-in activation tanh"):
-        assert_exact(single_operator("TANH", [x], y), full_range("int16"))
+    assert_exact(single_operator("TANH", [x], y), full_range("int16"), systems=[U55_128])

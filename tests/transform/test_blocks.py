@@ -6,6 +6,7 @@ from torch import nn
 from witness import built, check, samples_for
 
 from ethosc.pipeline.regions import prepared
+from ethosc.target.runtimes import Runtime
 from ethosc.transform.blocks import in_blocks
 from ethosc.tune import Goal
 
@@ -42,7 +43,7 @@ def test_a_tight_budget_never_holds_the_gates_of_every_step():
     model, shape = Outputs(nn.LSTM, 8, 32, batch_first=True), (1, 12, 8)
     every_gate = 12 * 4 * 32 * 2
     smallest, fitted = (
-        check(model, shape, goal=goal).report
+        check(model, shape, goal=goal, runtimes=(Runtime.DRIVER,)).report
         for goal in (Goal(smallest=True), Goal(sram_budget=every_gate * 2 // 3))
     )
     assert smallest.sram_bytes < fitted.sram_bytes < every_gate

@@ -66,18 +66,17 @@ def ship(
     tuner: Tuner,
     options: Options,
     first: Sequence[Tensor],
-    is_measured: bool,
+    is_start: bool,
     notes: Notes,
 ) -> Shipment:
     """Makes the files to ship. `first` holds the inputs of the first sample.
 
-    `is_measured` says that this sample is real data. If so, it also gives the initial value of any
-    state that the caller holds.
+    With `is_start`, that sample also gives the initial value of any state that the caller holds.
     """
     test_inputs = region_inputs(plan, plan.signature.fed_back(first, None))
 
     def packaged(plan: Plan) -> Shipment:
-        program = package(plan, options.target, test_inputs, first if is_measured else None)
+        program = package(plan, options.target, test_inputs, first if is_start else None)
         files = Files(program, source.original)
         return Shipment(plan, files, memory.measure(files, options))
 

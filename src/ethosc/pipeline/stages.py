@@ -82,7 +82,8 @@ def build(source: Source, samples: Iterable[Inputs], options: Options, notes: No
             source, (model, _) = revised, adapt(revised, options)
 
         first, is_given = probes.inputs[0], source.original is not None and not calibrate
-        shipment = ship(plan, source, baseline, tuner, options, first, bool(data.count), notes)
+        is_start = bool(data.count) and not stream.starts_at_zero
+        shipment = ship(plan, source, baseline, tuner, options, first, is_start, notes)
         stream = replace(stream, data=data)
         found = findings(quantized, stream, evaluator, options.quant, limits, is_given=is_given)
     plan = shipment.plan

@@ -36,6 +36,8 @@ class Stream:
     """The states that can saturate with no change to any output, and where."""
     unsettled: tuple[str, ...]
     """The states that were still growing when there was no more time to play."""
+    starts_at_zero: bool = False
+    """The samples are snapshots in no order, so the first one's state is not a starting value."""
 
 
 def played(run: Run, signature: Signature, samples: Iterable[Inputs]) -> Iterator[list[Tensor]]:
@@ -66,7 +68,11 @@ def play(
     player = _Player(run, signature, spool, HORIZON * max(probes, 2))
     player.record(played(run, signature, map(given.samples, given.used)))
     count, unsettled = player.count, []
-    if settle and player.is_one_stream():
+    is_ordered = player.is_one_stream()
+    # Zero is no safe start for a state that lies far from it, such as a level in decibels.
+    first = [spool[0][tie.input] for tie in signature.state if tie.initial is None]
+    at_zero = count > 1 and not is_ordered and all(x.min() <= 0 <= x.max() for x in first)
+    if settle and is_ordered:
         player.saturate(signature.state)
         if unsettled := player.settle(count):
             player.saturate(unsettled)
@@ -83,7 +89,7 @@ def play(
     data = CalibrationSet(spool.__getitem__, steps, fit, probed, held_out, given.count, outliers)
     names = {tie: signature.inputs[tie.input].name for tie in signature.state}
     saturated = {names[tie]: (-bound, bound) for tie, bound in player.bounds.items()}
-    return Stream(data, saturated, tuple(map(names.__getitem__, unsettled)))
+    return Stream(data, saturated, tuple(map(names.__getitem__, unsettled)), at_zero)
 
 
 def _ends(steps: range, count: int) -> Sequence[int]:

@@ -44,8 +44,9 @@ def test_mean_and_sum_are_within_one_level_of_exact_arithmetic(seed):
 
 def test_the_mean_that_started_the_project_reads_its_input_about_once():
     report = assert_within_one_level(torch.mean, (1, 256, 400), (1, 2), True, 0, U55).report
-    assert report.cycles <= 14_000
-    assert report.sram_bytes <= 102 * 1024
+    # Reading the input takes 12,800 cycles, at 8 bytes each.
+    assert report.cycles <= 1.25 * 12_800
+    assert report.scratch_bytes <= 102 * 1024
 
 
 def test_the_mean_in_int16_would_overflow_one_int32_and_does_not():

@@ -24,8 +24,8 @@ def test_a_pickled_result_writes_the_same_file(middle):
 
 def test_a_result_holds_no_float_weights():
     result = ethosc.compile(nn.Linear(256, 256), samples_for((1, 256), count=8), weight_loss=0)
-    # The TOSA and the encoded weights take a byte each for a weight.
-    assert len(pickle.dumps(result)) < 2.5 * 256 * 256
+    # The TOSA, the encoded weights and the .tflite take a byte each for a weight.
+    assert len(pickle.dumps(result)) < 3.5 * 256 * 256
 
 
 def test_nothing_of_a_compile_outlives_its_result():

@@ -70,8 +70,9 @@ def beyond_scratch(signature: Signature, options: Options, *, from_tflite: bool)
         return 0
     specs = [spec for spec in (*signature.inputs, *signature.outputs) if spec.dtype]
     state = sum(math.prod(signature.inputs[tie.input].shape) for tie in signature.state)
-    records = tflite_micro.records_size(len(specs))
-    if Runtime.EXECUTORCH not in _named_runtimes(options, from_tflite=from_tflite):
+    runtimes = _named_runtimes(options, from_tflite=from_tflite)
+    records = 0 if set(runtimes) == {Runtime.DRIVER} else tflite_micro.records_size(len(specs))
+    if Runtime.EXECUTORCH not in runtimes:
         return max(state, records)
     # ExecuTorch holds a float input or output next to its int8 copy: 4 + 1 bytes per element.
     edges = (math.prod(spec.shape) * (1 if spec.integer else 5) for spec in specs)

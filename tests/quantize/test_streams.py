@@ -24,7 +24,7 @@ def streamed(step, samples):
     source = source_of(Fn(step), samples[0])
     with Spool() as given, Spool() as played:
         data, signature = draw(samples, given, {1}, 8), source.signature.with_state({1: 1})
-        yield play(source.model.run, signature, data, played, 8, settle=True)
+        yield play(source.model.run, signature, data, played, 16, settle=True)
 
 
 def average(x, mean):

@@ -90,8 +90,9 @@ def test_state_is_kept_and_reset(target, language, tmp_path):
 
 def test_tied_state_is_fed_back_unless_firmware_writes_it(tmp_path):
     torch.manual_seed(0)
-    samples = samples_for((1, 8), (1, 16), count=8)
-    result, start = compiled(nn.RNNCell(8, 16).eval(), samples, state={1: 0}), samples[0][1]
+    start = torch.randn(1, 16).tanh()
+    samples = [(x, start) for (x,) in samples_for((1, 8), count=8)]
+    result = compiled(nn.RNNCell(8, 16).eval(), samples, state={1: 0})
     board, loaded = Board(tmp_path, header_of(result)), LoadedModel(result.pte)
     assert board.self_test() == 0
     board.reset()

@@ -113,7 +113,7 @@ def spending(of: Spending, cycles: int) -> str:
     change = cycles / max(of.int8_cycles, 1) - 1
     return (
         f"{' and '.join(done)}, for {abs(change):.1%} {'more' if change >= 0 else 'fewer'} cycles "
-        f"than int8, which needs {size(of.int8_sram_bytes)} of SRAM"
+        f"than int8, whose scratch needs {size(of.int8_sram_bytes)}"
     )
 
 

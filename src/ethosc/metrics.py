@@ -35,7 +35,7 @@ Metric = Callable[[list[np.ndarray], list[np.ndarray]], Any]
 
 @dataclass(frozen=True)
 class PartError:
-    """A slice of an output, or the end of a stream."""
+    """A slice of an output, or the start or the end of a stream."""
 
     name: str
     sqnr_db: float
@@ -271,8 +271,8 @@ class Meter:
     def _over_time(
         self, error: OutputError, signal: np.ndarray, noise: np.ndarray, steps: np.ndarray
     ) -> OutputError:
-        """The last stretch becomes one more part. A stretch of silence is judged against the usual
-        signal, and not against its own."""
+        """The first and the last stretch become parts. A stretch of silence is judged against the
+        usual signal, and not against its own."""
         stretches = np.array_split(np.arange(len(steps)), min(STRETCHES, len(steps) // MIN_STRETCH))
         powers = [signal[at].mean() for at in stretches]
         usual = np.mean(powers) if "" in self.probabilities else np.median(powers) or signal.mean()
@@ -280,8 +280,11 @@ class Meter:
             (int(steps[at[-1]]) + 1, decibels(max(power, usual), noise[at].mean()))
             for at, power in zip(stretches, powers, strict=True)
         )
-        end = PartError(f"the last {len(stretches[-1])} calls", history[-1][1], error.is_dormant)
-        return replace(error, over_time=history, parts=(*error.parts, end))
+        ends = (
+            PartError(f"the {name} {len(stretches[at])} calls", history[at][1], error.is_dormant)
+            for name, at in (("first", 0), ("last", -1))
+        )
+        return replace(error, over_time=history, parts=(*error.parts, *ends))
 
 
 def _are_class_scores(shape: tuple[int, ...]) -> bool:

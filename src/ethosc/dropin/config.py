@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -106,7 +107,7 @@ def activation_of(config: Any, *, written: bool) -> Any:
     return (result or read) if written else (read or result)
 
 
-def activation_spec(spec: Any, need: RangeSpec) -> Any:
+def activation_spec(spec: Any, need: RangeSpec, required: Sequence[float]) -> Any:
     """Swaps in ethosc's observer. A custom one is kept, unless the tensor must become int16."""
     if need.wide and spec.dtype != torch.int16:
         dtype, low, high = torch.int16, -32767, 32767
@@ -116,10 +117,11 @@ def activation_spec(spec: Any, need: RangeSpec) -> Any:
         high = limits.max if spec.quant_max is None else spec.quant_max
     else:
         return spec
+    options = {"margin": need.margin, "required": tuple(required)}
     if is_qat(spec):
-        observer = pt2e.FakeQuantize.with_args(observer=TrainingObserver, margin=need.margin)
+        observer = pt2e.FakeQuantize.with_args(observer=TrainingObserver, **options)
     else:
-        observer = RangeObserver.with_args(margin=need.margin, clip=not need.whole_range)
+        observer = RangeObserver.with_args(clip=not need.whole_range, **options)
     scheme = torch.per_tensor_symmetric if dtype == torch.int16 else spec.qscheme
     return QuantizationSpec(dtype, observer, low, high, scheme or torch.per_tensor_affine)
 

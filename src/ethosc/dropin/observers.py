@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchao.quantization.pt2e import MovingAverageMinMaxObserver, ObserverBase
 
 from ethosc.errors import CompileWarning
 from ethosc.ir import INT8, INT16
+from ethosc.quantize.calibration.bounds import holding
 from ethosc.quantize.calibration.histogram import Histogram, mask_depth, mask_floor
 from ethosc.quantize.calibration.samples import MIN_SAMPLES
 
@@ -22,9 +24,11 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
 
     def __init__(
         self, dtype: torch.dtype, quant_min: int, quant_max: int, qscheme: torch.qscheme,
-        margin: float = 0.0, clip: bool = True, **_: Any,
+        margin: float = 0.0, clip: bool = True, required: Sequence[float] = (), **_: Any,
     ) -> None:  # fmt: skip
+        """The range holds the `required` values, even if calibration never comes near them."""
         super().__init__(dtype)
+        self.required = required
         self.quant_min, self.quant_max, self.qscheme = quant_min, quant_max, qscheme
         self.range, self.clip, self.batches = Histogram(margin), clip, 0
 
@@ -42,7 +46,7 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
         dtype = INT16 if self.dtype == torch.int16 else INT8
         # An observer cannot see the model's error, so it uses a fixed, moderate headroom.
         headroom = 0.7 if self.batches >= 2 * MIN_SAMPLES else None
-        quant = self.range.choose(dtype, clip=self.clip, headroom=headroom)
+        quant = holding(self.range.choose(dtype, clip=self.clip, headroom=headroom), self.required)
         steps = self.quant_max - self.quant_min
         if self.qscheme == torch.per_tensor_symmetric:
             zero_point = (self.quant_min + self.quant_max + 1) // 2
@@ -56,9 +60,9 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
 class TrainingObserver(MovingAverageMinMaxObserver):  # type: ignore[misc]
     """For QAT, where ranges must follow the weights as they change."""
 
-    def __init__(self, margin: float = 0.0, **kwargs: Any) -> None:
+    def __init__(self, margin: float = 0.0, required: Sequence[float] = (), **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "eps": SMALLEST_SCALE})
-        self.margin = margin
+        self.margin, self.required = margin, required
 
     def forward(self, x: Tensor) -> Tensor:
         values = x.detach()
@@ -66,5 +70,5 @@ class TrainingObserver(MovingAverageMinMaxObserver):  # type: ignore[misc]
         if masked.any() and not masked.all():
             lowest = values[~masked].min() - mask_depth(self.margin)
             values = torch.where(masked, lowest, values)
-        super().forward(values)
+        super().forward(torch.cat([values.flatten(), values.new_tensor(self.required)]))
         return x

@@ -23,7 +23,7 @@ from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 from ethosc.errors import CompileWarning
 from ethosc.graph.model import Call, aten
 from ethosc.metrics import POOR_DB, Meter, decibels, is_poor
-from ethosc.pipeline.diagnostics import signal_warnings
+from ethosc.pipeline.diagnostics import blind_spots, signal_warnings
 from ethosc.quantize.outputs import slices_of
 
 _KEY = "ethosc_warnings"
@@ -119,7 +119,8 @@ class OutputProbe(Probe):
         )
         for sample in alike:
             meter.add(sample, levels.rounded(sample))
-        if is_poor(errors := [meter.result()]):
+        yield from blind_spots(errors := [meter.result()])
+        if is_poor(errors):
             advice = "; try an int16 config there" * (levels.high - levels.low < 256)
             for message in signal_warnings(errors, len(alike), ()):
                 yield f"{message} That is from rounding the output alone{advice}."

@@ -29,6 +29,7 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.importers.torch import mutation
 from ethosc.messages import quiet
+from ethosc.quantize.calibration.bounds import required_ranges
 from ethosc.quantize.plan import plan, range_owners
 
 _ANNOTATION = "quantization_annotation"
@@ -150,6 +151,9 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
                 }
                 if first.group is None and second.group is None:
                     groups[second] = groups[first]
+        required: dict[Hashable, list[float]] = {}
+        for call, ends in required_ranges(structure).items():
+            required.setdefault(groups.get(call), []).extend(ends)
         leaders: dict[Hashable, Call] = {}
         specs: dict[Call, Any] = {}
         for call, need in needs.items():
@@ -157,7 +161,8 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
             whole = need.whole_range or call in structure.sources
             need = replace(need, whole_range=whole, wide=need.wide and call not in fixed)
             leader = call if call in fixed else leaders.setdefault(groups[call], call)
-            spec = configs.activation_spec(fixed.get(call, chosen[call]), need)
+            given = fixed.get(call, chosen[call])
+            spec = configs.activation_spec(given, need, required.get(groups[call], ()))
             specs[call] = spec if leader is call else leader
         # The partitioner detects a uint8 input or output from the adjacent (de)quantize op.
         unsigned = (x for x, spec in edges.items() if spec.dtype == torch.uint8)

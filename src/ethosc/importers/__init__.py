@@ -11,7 +11,6 @@ from ethosc import torch_private
 from ethosc.data.samples import SampleReader
 from ethosc.errors import CompileError, InputError, is_out_of_memory
 from ethosc.formats import tflite_schema
-from ethosc.importers import torch
 from ethosc.importers.source import Source
 from ethosc.messages import Notes
 
@@ -62,7 +61,7 @@ def _read(
             "return those tensors from forward."
         )
     else:
-        return torch.read(model, example_inputs, data, notes)
+        return _importer("torch").read(model, example_inputs, data, notes)
     if name == "tflite":
         source = _importer(name).read(model, example_inputs, notes, end_at, exact)
     else:
@@ -71,6 +70,6 @@ def _read(
 
 
 def _importer(name: str) -> Any:
-    if not all(map(importlib.util.find_spec, _EXTRAS[name])):
+    if not all(map(importlib.util.find_spec, _EXTRAS.get(name, ()))):
         raise InputError(f"to read .{name} files, run: pip install 'ethosc[{name}]'")
     return importlib.import_module(f"{__name__}.{name}")

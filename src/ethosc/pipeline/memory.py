@@ -29,7 +29,8 @@ class Memory:
 def measure(files: Files, options: Options) -> Memory:
     """The memory needed by the most demanding of the runtimes that will run the model.
 
-    If the runtime is not known, this is the largest arena that any C header of the model needs.
+    If the runtime is not known, this is the largest arena that any C header of the model needs. For
+    a board with no budget given, what ExecuTorch needs counts too.
     """
     target, payloads = options.target, [x.payload for x in files.program.regions]
     if not options.counts_arena:

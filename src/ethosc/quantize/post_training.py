@@ -87,11 +87,12 @@ def _with_headroom(candidate: Candidate, evaluator: Evaluator) -> Candidate:
     """Once int16 has removed most of the noise, a clipped value would stand out from what is left.
     So the tensors that are still int8 get the headroom that they could not afford before."""
     statistics = candidate.statistics
-    if statistics is None or statistics.headroom in (None, 1):
+    if statistics is None or statistics.headroom is None:
         return candidate
-    if affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0)) < 1:
+    headroom = affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0))
+    if headroom <= statistics.headroom:
         return candidate
-    return replace(candidate, statistics=statistics.extended((), headroom=1))
+    return replace(candidate, statistics=statistics.extended((), headroom=headroom))
 
 
 def _calibrated(

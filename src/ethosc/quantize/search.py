@@ -203,7 +203,10 @@ class Search:
             chosen = self._shortest(start, pool, as_good_as(pool, MARGIN_DB), step)
             # The coarse weights were hidden by noise that is now gone.
             levels = [move for move in pool if move.kind is Kind.LEVELS]
-            return self._shortest(chosen, levels, lambda each: self.loss(each) <= self.allowance)
+            chosen = self._shortest(chosen, levels, lambda each: self.loss(each) <= self.allowance)
+            # No sample shows what int16's wider ranges are worth, so it is taken where it is free.
+            inner = [move for move in pool if move.kind is Kind.INT16 and not move.is_edge]
+            return self._longest(chosen, inner, min(aim, (1 + RESOLUTION) * self._rough(chosen)))
 
         return self._shipping(choose, taken, moves, self._mending_limit(score), gain=judge)
 

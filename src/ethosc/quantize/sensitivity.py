@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +26,11 @@ from ethosc.metrics import DORMANT, GAP, MIN_SAMPLES, columns_of, faint_slice
 from ethosc.quantize.calibration.samples import MIN_SAMPLES as MIN_PROBES
 from ethosc.quantize.calibration.samples import Inputs, Samples
 from ethosc.quantize.candidate import Candidate
+from ethosc.quantize.methods.gptq import measure_inputs
+from ethosc.quantize.methods.rounding import own_layers
 from ethosc.quantize.outputs import WHOLE, Slices, slices_of_results, unknown_calls
 from ethosc.quantize.plan import MASKED
 from ethosc.torch_private import map_tensors
-
-PASSES = 4
 
 
 def _amounts() -> defaultdict[Call, float]:
@@ -91,25 +91,42 @@ def estimate_noise(
             # A range of logits is cut short only where the probability no longer changes.
             importance[end] *= (values >= quants[end].low) & (values <= quants[end].high)
 
-    random, passes = torch.Generator().manual_seed(0), min(PASSES, len(samples))
+    random, passes = torch.Generator().manual_seed(0), min(MIN_PROBES, len(samples))
+    own = [layer.call for layer in own_layers(ends) if len(samples) > 1]
+    moments = measure_inputs(ends, samples, own, covariance=False)
     for index, inputs in enumerate(samples[:passes]):
         probes = {
             end: (torch.randint(2, end.shape, generator=random) * 2 - 1)
             * (x[index] / passes).sqrt()
             for end, x in importance.items()
         }
-        for call, value, gradient in _gradients(ends, quants, inputs, probes):
-            reach = gradient.float().nan_to_num(0, 0, 0).square()
-            if value is None:
-                _add_weights(noise, candidate, Layer(call), reach)
-                continue
-            quant = quants[call]
-            beyond = (value - value.clamp(quant.low, quant.high)).nan_to_num(0, 0, 0)
-            noise.clipping[call] += float((reach * beyond.square())[value > MASKED].sum())
-            # What is far below one step becomes zero, and errs by no more than itself.
-            rounding = value.square().nan_to_num(0).clamp(max=quant.scale**2 / 12)
-            noise.rounding[call] += float((reach * rounding).sum())
+        values, gradients = _gradients(ends, quants, inputs, probes)
+        for key, gradient in gradients.items():
+            if isinstance(key, Layer):
+                gradient = key.by_output(gradient)
+                if key.call in moments and key.call in gradients:
+                    # Bias correction takes away what the weights' error does to the mean input.
+                    rows = gradients[key.call].movedim(key.output_axis, -1)
+                    rows = rows.reshape(-1, len(gradient)).sum(0)
+                    mean = key.by_input(moments[key.call].mean)
+                    gradient = gradient - (mean.movedim(0, -1) * rows).movedim(-1, 0)
+                _add_weights(noise, candidate, key, gradient.square())
+            elif key in quants:
+                _add_rounding(noise, key, values[key].detach().float(), gradient, quants[key])
     return noise
+
+
+def _add_rounding(noise: Noise, call: Call, x: Tensor, gradient: Tensor, quant: QParams) -> None:
+    """Equal values, as in a flat background, round the same way. Their errors add up where those
+    of others would cancel, so the errors at each level are summed before they are squared."""
+    reach, inside = gradient.square(), x.nan_to_num(0).clamp(quant.low, quant.high)
+    noise.clipping[call] += float((reach * (x - inside).nan_to_num(0, 0, 0) ** 2)[x > MASKED].sum())
+    # What is far below one step becomes zero, and errs by no more than itself.
+    independent = (reach * inside.square().clamp(max=quant.scale**2 / 12)).sum()
+    levels = (steps := (inside - quant.low) / quant.scale).round()
+    errors = gradient * (levels - steps) * quant.scale
+    by_level = torch.bincount(levels.flatten().long(), errors.flatten())
+    noise.rounding[call] += float(max(independent, by_level.square().sum()))
 
 
 def _inverse(power: Tensor) -> Tensor:
@@ -143,7 +160,7 @@ def _importance(values: Tensor, slices: Slices, *, in_detail: bool) -> Tensor:
 
 
 def _add_weights(noise: Noise, candidate: Candidate, layer: Layer, reach: Tensor) -> None:
-    call, reach, weight = layer.call, layer.by_output(reach), layer.weight.float()
+    call, weight = layer.call, layer.weight.float()
     steps = weight.flatten(1).abs().amax(1) / MAX_LEVEL
     each = (reach.flatten(1).sum(1) * steps**2).double().numpy() / 12
     noise.channels[call] = noise.channels.get(call, 0) + each
@@ -153,32 +170,30 @@ def _add_weights(noise: Noise, candidate: Candidate, layer: Layer, reach: Tensor
 
 def _gradients(
     model: Model, quants: Mapping[Call, QParams], inputs: Inputs, probes: Mapping[Call, Tensor]
-) -> Iterator[tuple[Call, Tensor | None, Tensor]]:
-    """Each stored call with its value and gradient, and each layer with None and its weights'."""
+) -> tuple[dict[Call, Any], dict[Call | Layer, Tensor]]:
+    """The calls' values, and the gradients of what is stored, of layers and of their weights."""
     values: dict[Call, Any] = {}
-    weights: dict[Call, Tensor] = {}
+    wanted: dict[Call | Layer, Tensor] = {}
     with torch.inference_mode(False), torch.enable_grad():
         for call in model.calls:
             if call in model.inputs:
                 given = inputs[model.inputs.index(call)].clone()
                 values[call] = given.requires_grad_(given.is_floating_point())
-            elif Layer.of(call):
-                weights[call] = call.args[1].detach().requires_grad_()
-                values[call] = call.op(values[call.args[0]], weights[call], *call.args[2:])
+            elif layer := Layer.of(call):
+                wanted[layer] = call.args[1].detach().requires_grad_()
+                values[call] = call.op(values[call.args[0]], wanted[layer], *call.args[2:])
             else:
                 values[call] = _differentiable(call, values)
+            if (call in quants or Layer.of(call)) and values[call].requires_grad:
+                wanted[call] = values[call]
         outputs = [x for x in probes if values[x].requires_grad]
-        stored = [call for call in quants if call in values and values[call].requires_grad]
         gradients: tuple[Tensor | None, ...] = ()
         # Only the backward pass shows that some ops have no derivative. No estimate is made then.
         with contextlib.suppress(RuntimeError):
             projection = sum(((values[x] * probes[x]).sum() for x in outputs), torch.zeros(()))
-            wanted = [*(values[call] for call in stored), *weights.values()]
-            gradients = torch.autograd.grad(projection, wanted, allow_unused=True) if wanted else ()
-    found = [*((x, values[x].detach().float()) for x in stored), *((x, None) for x in weights)]
-    for (call, value), gradient in zip(found, gradients, strict=False):
-        if gradient is not None:
-            yield call, value, gradient
+            gradients = torch.autograd.grad(projection, [*wanted.values()], allow_unused=True)
+    found = zip(wanted, gradients, strict=False)
+    return values, {key: x.float().nan_to_num(0, 0, 0) for key, x in found if x is not None}
 
 
 def _differentiable(call: Call, values: Mapping[Call, Any]) -> Any:

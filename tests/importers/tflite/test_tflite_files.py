@@ -107,7 +107,7 @@ def test_a_custom_operator_keeps_its_options():
     assert operators(result.tflite) == ["ethos-u", "Postprocess"]
     assert list(unpack(result.tflite).subgraphs[0].operators[1].customOptions) == [1, 2, 3]
     assert ports(result.tflite) == ports(content)
-    assert "zeros stand for its results" in " ".join(result.report.notes)
+    assert "what depends on it is not measured" in " ".join(result.report.notes)
 
 
 @pytest.mark.parametrize("target", [U55, U85])

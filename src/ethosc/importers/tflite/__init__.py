@@ -60,7 +60,7 @@ def _read(
     operators = model.subgraphs[0].operators
     lacking = (operators[at] for at in file.witness.unknown if at in importer.kept)
     notes += [
-        f"LiteRT cannot run {name}, so zeros stand for its results in every figure of accuracy."
+        f"LiteRT cannot run {name}, so the accuracy of what depends on it is not measured."
         for name in dict.fromkeys(tflite_model.operator_name(model, x) for x in lacking)
     ]
     if len({signature.subgraphIndex for signature in model.signatureDefs}) > 1:

@@ -14,11 +14,13 @@ import torch
 
 from ethosc.graph.layers import Layer
 from ethosc.graph.model import INPUT, Call, aten
+from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import Saturation
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, postorder
 from ethosc.metrics import DORMANT
+from ethosc.quantize.plan import range_owners
 
 Interval = tuple[float, float]
 
@@ -30,15 +32,18 @@ _NEAR = 0.5 / (INT8.max - INT8.min)
 _GRID = np.sinh(np.linspace(-12, 12, 4001))
 
 
-def required_ranges(structure: Structure, seen: Callable[[Call], Interval]) -> dict[Call, Interval]:
-    """The values that tensors must be able to hold, whether or not calibration has `seen` them."""
+def required_ranges(
+    structure: Structure, seen: Callable[[Call], Interval] | None = None
+) -> dict[Call, Interval]:
+    """The values that ranges must hold, whether or not calibration has `seen` them, by each
+    range's owner. A softmax counts only with `seen`, since its logits have no fixed scale."""
     calls = postorder(structure.model.results, lambda call: _passed_on(call, structure))
     bounds: dict[Call, Interval] = {}
     logits: dict[Call, Interval] = {}
     for call in filter(lambda x: x.is_float and x.group is None, calls):
         source = structure.source.get(call)
         known = [bounds[x] for x in _passed_on(call, structure) if x in bounds]
-        if call.op is aten.softmax.int and _can_decide(call, seen):
+        if call.op is aten.softmax.int and seen and _can_decide(call, seen):
             # Any class must be able to beat the highest score that was seen.
             bounds[call] = 0.0, 1.0
             logits[call.inputs[0]] = 0.0, seen(call.inputs[0])[1] - math.log(_NEAR)
@@ -54,15 +59,27 @@ def required_ranges(structure: Structure, seen: Callable[[Call], Interval]) -> d
             bounds[call] = _hull(known)
 
     required: dict[Call, Interval] = {}
+    owners = range_owners(structure)
+
+    def require(call: Call, ends: Interval) -> None:
+        if (owner := owners.get(call)) and owner.op != INPUT:
+            required[owner] = _hull([ends, required.get(owner, (0, 0))])
+
     needed = [x for x in structure.model.results if x in bounds or isinstance(x.group, Saturation)]
     for call in postorder(
         needed, lambda x: _passed_on(x, structure) if _is_open(x, bounds) else []
     ):
         if call in bounds:
-            required[call] = _hull([bounds[call], required.get(call, (0, 0))])
+            require(call, bounds[call])
         for x in postorder([call], _averaged) if call in logits else ():
-            required[x] = _hull([logits[call], required.get(x, (0, 0))])
+            require(x, logits[call])
     return required
+
+
+def holding(quant: QParams, values: Iterable[float]) -> QParams:
+    """The range, widened if need be to hold the values."""
+    ends = _hull([(quant.low, quant.high), values])
+    return quant if ends == (quant.low, quant.high) else QParams.covering(*ends, quant.dtype)
 
 
 def function_of(

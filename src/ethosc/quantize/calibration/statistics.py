@@ -8,13 +8,13 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ethosc.graph.model import INPUT, Call, Model, aten
+from ethosc.graph.model import Call, Model, aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import Saturation
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, DType
-from ethosc.quantize.calibration.bounds import Interval, function_of, required_ranges
+from ethosc.quantize.calibration.bounds import Interval, function_of, holding, required_ranges
 from ethosc.quantize.calibration.histogram import Curve, Histogram
 from ethosc.quantize.plan import plan, range_owners
 
@@ -84,8 +84,8 @@ class Statistics:
                 histogram.observe(torch.cat(values))
         self._required: dict[Histogram, list[float]] = {}
         for call, ends in required_ranges(self.structure, self.seen).items():
-            if (owner := self.owners.get(call)) in self.histograms and owner.op != INPUT:
-                self._required.setdefault(self.histograms[owner], []).extend(ends)
+            if call in self.histograms:
+                self._required.setdefault(self.histograms[call], []).extend(ends)
 
     def seen(self, call: Call) -> Interval:
         """The least and the greatest value in the range that the call is stored in."""
@@ -113,10 +113,7 @@ class Statistics:
         clip = clip and not self.specs[call].whole_range
         if (seen, dtype, clip) not in self._chosen:
             chosen = seen.choose(dtype, clip=clip, headroom=self.headroom, curve=self._curve(call))
-            ends = [chosen.low, chosen.high, *self._required.get(seen, ())]
-            if (min(ends), max(ends)) != (chosen.low, chosen.high):
-                chosen = QParams.covering(min(ends), max(ends), dtype)
-            self._chosen[seen, dtype, clip] = chosen
+            self._chosen[seen, dtype, clip] = holding(chosen, self._required.get(seen, ()))
         return self._chosen[seen, dtype, clip]
 
     def _curve(self, source: Call) -> Curve | None:

@@ -97,7 +97,10 @@ def _one_axis(op: Reduce, x: Node, limits: Limits) -> Iterator[Form]:
             if inner > 1 or length > limits.conv_area:
                 yield from _staged(op, x, max(4, length / 64), inner_first=True)
     if is_sum:
-        yield "moved last", lambda: replace(op, axes=(2,))(ir.transpose(x, 0, 2, 1))
+        # A window whose channels fill the lanes is done before a transposition would be.
+        has_window = x.dtype is not INT32 and length <= limits.conv_area
+        if limits.transpose or inner < limits.brick or not has_window:
+            yield "moved last", lambda: replace(op, axes=(2,))(ir.transpose(x, 0, 2, 1))
     elif outer > 1 and inner < limits.brick:
         yield "moved first", lambda: replace(op, axes=(0,))(ir.transpose(x, 1, 0, 2))
         if inner == 1 and outer >= BUSY_ROWS and length <= MAX_HALVED:

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
-ONLY ?= models onnx graphs streams tflite data importers readers
+ONLY ?= models options onnx graphs streams tflite data importers readers
 
 BIN := $(VENV)/bin
 # Bytecode is compiled once here, because importing torch without it takes three times as long.

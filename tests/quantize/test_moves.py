@@ -13,17 +13,18 @@ from ethosc.quantize.blame import blame
 from ethosc.quantize.calibration.statistics import Statistics
 from ethosc.quantize.candidate import Candidate, Cost
 from ethosc.quantize.config import QuantConfig
+from ethosc.quantize.methods.bias_correction import correct_for_weights
 from ethosc.quantize.methods.rounding import nearest_weights
 from ethosc.quantize.sensitivity import estimate_noise
 
 SAMPLES = samples_for((4, 64), count=8)
 
 
-def estimated(module):
-    source = source_of(module, SAMPLES[0])
+def estimated(module, samples=SAMPLES):
+    source = source_of(module, samples[0])
     model = source.model
-    candidate = Candidate(model, nearest_weights(model), Statistics(model, SAMPLES))
-    noise = estimate_noise(candidate, source.signature, SAMPLES, in_detail=False)
+    candidate = Candidate(model, nearest_weights(model), Statistics(model, samples))
+    noise = estimate_noise(candidate, source.signature, samples, in_detail=False)
     return candidate, source.signature, noise
 
 
@@ -32,25 +33,45 @@ def two_layers():
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).requires_grad_(False)
 
 
-def share_of_noise(model, changed, alter=None):
-    wanted = torch.stack([model.run(x)[0] for x in SAMPLES])
-    actual = torch.stack([changed.run(x, alter)[0] for x in SAMPLES])
+def share_of_noise(model, changed, alter=None, samples=SAMPLES):
+    wanted = torch.stack([model.run(x)[0] for x in samples])
+    actual = torch.stack([changed.run(x, alter)[0] for x in samples])
     return float((actual - wanted).square().sum() / wanted.square().sum())
+
+
+def rounding(chosen, quant):
+    def alter(call, x):
+        return torch.tensor(quant.dequantize(quant.quantize(x))).float() if call is chosen else x
+
+    return alter
 
 
 def test_each_estimate_is_what_that_rounding_alone_does():
     candidate, _, noise = estimated(two_layers())
     model = candidate.model
     for chosen, quant in candidate.quants.items():
-
-        def rounded(call, x, chosen=chosen, quant=quant):
-            return (
-                torch.tensor(quant.dequantize(quant.quantize(x))).float() if call is chosen else x
-            )
-
-        assert noise.rounding[chosen] == pytest.approx(share_of_noise(model, model, rounded), 0.3)
+        actual = share_of_noise(model, model, rounding(chosen, quant))
+        assert noise.rounding[chosen] == pytest.approx(actual, 0.3)
     weights = share_of_noise(model, candidate.in_float())
     assert sum(noise.weights.values()) == pytest.approx(weights, 0.3)
+
+
+def test_the_errors_of_a_flat_background_are_estimated_to_add_up():
+    """Each channel is flat, so a mean over 256 pixels does not shrink its rounding error."""
+    torch.manual_seed(0)
+    samples = [(torch.randn(1, 32, 1, 1).expand(1, 32, 16, 16).clone(),) for _ in range(8)]
+    candidate, _, noise = estimated(Fn(lambda x: x.mean((2, 3))), samples)
+    model, (x,) = candidate.model, candidate.model.inputs
+    actual = share_of_noise(model, model, rounding(x, candidate.quants[x]), samples)
+    assert noise.rounding[x] == pytest.approx(actual, 0.4)
+
+
+def test_what_bias_correction_removes_is_not_counted_against_the_weights():
+    samples = [(x + 10,) for (x,) in SAMPLES]
+    candidate, _, noise = estimated(two_layers()[:1], samples)
+    corrected = correct_for_weights(candidate, samples).in_float()
+    actual = share_of_noise(candidate.model, corrected, samples=samples)
+    assert sum(noise.weights.values()) == pytest.approx(actual, 0.3)
 
 
 def test_weights_that_int8_holds_exactly_are_not_blamed():

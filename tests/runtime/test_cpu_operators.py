@@ -130,3 +130,14 @@ def test_a_kernel_that_executorch_lacks_is_refused_by_name():
     result = ethosc.compile(Fn(lambda x: x.tanh().cummax(1).values), list(torch.randn(8, 2, 10)))
     with pytest.raises(ethosc.Error, match="cummax"):
         result.pte  # noqa: B018
+
+
+def test_an_operator_of_the_users_own_is_written_for_their_own_kernel():
+    library = torch.library.Library("firmware", "FRAGMENT")
+    library.define("halve(Tensor x) -> Tensor")
+    library.define("halve.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)")
+    for key in "CPU", "Meta":
+        library.impl("halve", lambda x: x / 2, key)
+    model = Fn(lambda x: torch.ops.firmware.halve(x.tanh()))
+    pte = ethosc.compile(model, list(torch.randn(8, 2, 10))).pte
+    assert "firmware::halve" in read_program(pte).cpu_operators

@@ -1,10 +1,7 @@
 """The `ethosc` program: its commands, and the options that they share."""
 
-import atexit
 import functools
-import gc
 import inspect as reflection
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -19,11 +16,9 @@ from ethosc.cli.ops import ops
 from ethosc.cli.project import project
 from ethosc.cli.run import run
 from ethosc.cli.targets import targets
-from ethosc.cli.terminal import private_stdout
 from ethosc.cli.validate import validate
 
 _ALIASES = {"accelerator-config": "target", "optimize": "optimise"}
-_ALLOCATIONS_PER_COLLECTION = 100_000
 
 Debug = Annotated[
     bool, typer.Option("--debug", help="Show tracebacks, and torch's logs and warnings.")
@@ -88,18 +83,3 @@ def _register(command: Callable[..., None]) -> None:
 
 for _command in compile, validate, project, run, inspect, ops, targets:
     _register(_command)
-
-
-def _skip_last_collection() -> None:
-    # torch.export loads Triton, whose bindings print a page of warnings if they are not freed.
-    if "triton" not in sys.modules:
-        gc.freeze()
-
-
-def main() -> None:
-    # Importing torch makes a million objects that never become garbage. By default Python
-    # scans them for cycles many times during the import, and again when it exits.
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    atexit.register(_skip_last_collection)
-    with private_stdout():
-        app(prog_name="ethosc")

@@ -21,6 +21,7 @@ from ethosc.cli.arguments import (
 )
 from ethosc.cli.outputs import Outputs
 from ethosc.cli.paths import model_file, require_existing
+from ethosc.cli.process import load_compiler
 from ethosc.errors import CompileError, InputError
 from ethosc.pipeline.units import byte_count, seconds
 from ethosc.report.plain import plain
@@ -253,6 +254,7 @@ def compile(
     by_module.update(dict.fromkeys(int16 or [], "int16") | dict.fromkeys(in_float or [], "float"))
 
     with terminal.working() as progress:
+        load_compiler()
         result = ethosc.compile(
             model,
             calibration,

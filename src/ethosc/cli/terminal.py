@@ -38,6 +38,16 @@ def private_stdout() -> Iterator[None]:
 @contextlib.contextmanager
 def working() -> Iterator[Callable[[str, int, int | None], None]]:
     """Shows a progress bar and yields its callback. The user's model prints to standard error."""
+    with contextlib.redirect_stdout(sys.stderr):
+        if sys.stderr.isatty():
+            with _progress_bar() as update:
+                yield update
+        else:
+            yield lambda *_: None
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
     from rich import progress
     from rich.console import Console
 
@@ -49,7 +59,7 @@ def working() -> Iterator[Callable[[str, int, int | None], None]]:
         progress.TimeElapsedColumn(),
         console=console,
         transient=True,
-        disable=not (sys.stderr.isatty() and console.is_interactive),
+        disable=not console.is_interactive,
     )
     current, task = "Loading", bars.add_task("Loading", total=None, count="")
 
@@ -62,7 +72,7 @@ def working() -> Iterator[Callable[[str, int, int | None], None]]:
         count = f"{done:,}" if total is None else f"{done:,}/{total:,}"
         bars.update(task, completed=done, total=total, count=count)
 
-    with contextlib.redirect_stdout(sys.stderr), bars:
+    with bars:
         yield update
 
 

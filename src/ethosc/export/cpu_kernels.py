@@ -16,8 +16,9 @@ from torch.export import ExportedProgram
 from ethosc.graph.model import aten
 
 _LISTS = "portable/functions.yaml", "portable/custom_ops.yaml", "quantized/quantized.yaml"
+_NAMESPACES = "aten::", "prims::", "quantized_decomposed::", "dim_order_ops::"
 # The runtime registers these itself, and the lists leave them out.
-_PRIMITIVES = "executorch_prim::", "aten::sym_", "aten::_local_scalar_dense"
+_PRIMITIVES = "aten::sym_", "aten::_local_scalar_dense"
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
@@ -61,9 +62,13 @@ def with_known_kernels(program: ExportedProgram) -> ExportedProgram:
 
 
 def missing_kernels(operators: Iterable[Any]) -> list[str]:
-    """The names of the serialized operators for which the runtime has no kernel."""
+    """The names of the serialized operators for which the runtime has no kernel.
+
+    An operator of the user's own namespace is not among them, since firmware brings its kernel.
+    """
     names = (".".join(filter(None, (x.name, x.overload))) for x in operators)
-    return [name for name in names if name not in _kernels() and not name.startswith(_PRIMITIVES)]
+    stock = (x for x in names if x.startswith(_NAMESPACES) and not x.startswith(_PRIMITIVES))
+    return [name for name in stock if name not in _kernels()]
 
 
 @functools.cache

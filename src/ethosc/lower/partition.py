@@ -16,6 +16,7 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.lower.arithmetic import convert
 from ethosc.lower.driver import Lowering
+from ethosc.lower.fallback import Reasons, Refused, falling_back
 from ethosc.lower.unsigned import as_unsigned, flip_edges
 from ethosc.lower.value import Unsupported, Value
 from ethosc.program import BoundaryTensor, Partition
@@ -47,7 +48,7 @@ def partition(
     storage: Storage,
     signature: Signature,
     limits: Limits,
-    refused: Mapping[Call, str],
+    refused: Reasons,
     *,
     smallest: bool,
 ) -> Partition[Region]:
@@ -56,12 +57,12 @@ def partition(
     With `smallest`, the least SRAM comes before the fewest cycles.
     """
     structure, required = storage.structure, storage.required_by(signature)
-    model, reasons, stated = structure.model, dict(refused), {**storage.stated, **required}
+    model, stated = structure.model, {**storage.stated, **required}
     unsigned = {call for call, spec in model.edges(signature) if spec.unsigned}
     unsigned |= {call for call in model.calls if call.unsigned}
-    while True:
-        stages = _stages(structure, reasons)
-        known, quants = len(reasons), dict(stated)
+
+    def attempt(reasons: Reasons) -> Partition[Region]:
+        stages, quants, more = _stages(structure, reasons), dict(stated), dict[Call, str]()
         steps: list[Call | Region] = []
         stored: dict[Call, QParams] = {}
         for stage in range(max(number for number, _ in stages.values()) + 1):
@@ -70,13 +71,16 @@ def partition(
                 lowering = Lowering(
                     replace(storage, stated=quants), limits, model.orders(signature)
                 )
-                if region := _lower(lowering, calls, required, reasons, smallest):
+                if region := _lower(lowering, calls, required, more, smallest):
                     quants |= {x.call: x.quant for x in region.outputs}
                     steps.append(region := _with_unsigned(region, unsigned))
                     stored |= {x.call: x.quant for x in (*region.inputs, *region.outputs)}
-        if len(reasons) == known:
-            described = replace(storage, stated=stated).described(signature, stored)
-            return Partition(tuple(steps), model, described, reasons)
+        if more:
+            raise Refused(more)
+        described = replace(storage, stated=stated).described(signature, stored)
+        return Partition(tuple(steps), model, described, reasons)
+
+    return falling_back(attempt, refused)
 
 
 def _as_int64(x: ir.Node, call: Call) -> ir.Node:
@@ -95,7 +99,7 @@ def _with_unsigned(region: Region, edges: set[Call]) -> Region:
     return replace(region, graph=graph, inputs=inputs, outputs=outputs)
 
 
-def _stages(structure: Structure, reasons: Mapping[Call, str]) -> dict[Call, tuple[int, bool]]:
+def _stages(structure: Structure, reasons: Reasons) -> dict[Call, tuple[int, bool]]:
     """Each call's earliest stage, and whether it is on the NPU. In a stage, the CPU goes first."""
     model = structure.model
     on_cpu = {*reasons, *model.inputs}

@@ -15,6 +15,7 @@ from ethosc.errors import CompileError, VelaError
 from ethosc.graph.model import Call
 from ethosc.graph.signature import Signature
 from ethosc.graph.storage import Storage
+from ethosc.lower.fallback import Reasons, Refused, falling_back
 from ethosc.lower.partition import Region, partition
 from ethosc.program import BoundaryTensor, Partition
 from ethosc.transform.channels import pick_by_weights, prune_channels
@@ -61,33 +62,25 @@ def compile_regions(
     storage: Storage, signature: Signature, tuner: Tuner, parts: Partition[Region]
 ) -> Plan:
     """`parts` is the partition with nothing refused."""
-    while True:
-        outcome = _compile(parts, tuner)
-        if isinstance(outcome, tuple):
-            required = storage.required_by(signature)
-            held = [required.get(parts.model.inputs[tie.input]) for tie in signature.own_state]
-            return Partition(
-                outcome, parts.model, parts.signature.with_stored_state(held), parts.reasons
-            )
-        limits, refused = tuner.vela.target.limits, {**parts.reasons, **outcome}
-        parts = partition(storage, signature, limits, refused, smallest=tuner.goal.smallest)
+    limits, required = tuner.vela.target.limits, storage.required_by(signature)
+
+    def attempt(reasons: Reasons) -> Plan:
+        split = parts
+        if reasons != parts.reasons:
+            split = partition(storage, signature, limits, reasons, smallest=tuner.goal.smallest)
+        steps = tuple(x if isinstance(x, Call) else _compiled(x, tuner) for x in split.steps)
+        held = [required.get(split.model.inputs[tie.input]) for tie in signature.own_state]
+        return Partition(steps, split.model, split.signature.with_stored_state(held), split.reasons)
+
+    return falling_back(attempt, parts.reasons)
 
 
-def _compile(
-    parts: Partition[Region], tuner: Tuner
-) -> tuple[Call | CompiledRegion, ...] | dict[Call, str]:
-    """The compiled steps, or the call that stood in their way with the reason."""
-    steps: list[Call | CompiledRegion] = []
-    for step in parts.steps:
-        if isinstance(step, Call):
-            steps.append(step)
-            continue
-        graph = prepared(step.graph)
-        try:
-            steps.append(CompiledRegion(step, tuner.tune(graph)))
-        except (NoForm, VelaError) as error:
-            return {_culprit(step, graph, tuner, error): str(error)}
-    return tuple(steps)
+def _compiled(region: Region, tuner: Tuner) -> CompiledRegion:
+    graph = prepared(region.graph)
+    try:
+        return CompiledRegion(region, tuner.tune(graph))
+    except (NoForm, VelaError) as error:
+        raise Refused({_culprit(region, graph, tuner, error): str(error)}) from error
 
 
 def _culprit(region: Region, graph: ir.Graph, tuner: Tuner, error: CompileError) -> Call:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import jinja2
 from markupsafe import Markup
 
 from ethosc.report import breakdown, history, timeline, wording
@@ -16,6 +15,9 @@ _HIGHEST_LIMIT = 2.0
 
 
 def render(report: CompileFigures) -> str:
+    # Most compiles write no page, and importing Jinja would be a part of their time.
+    import jinja2
+
     macs = CHIPS[report.system.chip].macs
     columns = timeline.columns(report.timeline)
     peak = max(columns, key=lambda column: column.tallest.sram_bytes, default=None)

@@ -19,12 +19,12 @@ from ethosc.errors import VelaError
 from ethosc.graph.model import Call, Model
 from ethosc.graph.signature import Signature
 from ethosc.lower.partition import Region, partition
-from ethosc.metrics import MAX_COLUMNS, Metric, OutputError, decibels, mean_metric, metric_of
+from ethosc.metrics import Metric, OutputError, decibels, mean_metric, metric_of
 from ethosc.pipeline.regions import Plan, compile_regions, prepared
 from ethosc.program import Partition
 from ethosc.quantize.calibration.samples import Samples
 from ethosc.quantize.candidate import Candidate, Cost, Estimate
-from ethosc.quantize.objective import Score
+from ethosc.quantize.objective import Score, most_logit_power
 from ethosc.quantize.outputs import slices_of_results, unknown_calls
 from ethosc.quantize.plan import MASKED
 from ethosc.transform.legalize import NoForm
@@ -243,14 +243,9 @@ class IntegerEvaluator:
 def _powers(
     real: np.ndarray, actual: np.ndarray, limits: tuple[float, float]
 ) -> tuple[float, float]:
-    """The signal and the noise of logits, within `limits`.
-
-    At a decision, an error of e in a logit is one of e / 2 in the probability, relative to itself.
-    A classifier's logits therefore count as no larger than 2, however sure it usually is.
-    """
+    """The signal and the noise of logits, within `limits`."""
     real, actual = (np.nan_to_num(x).clip(*limits) for x in (real, actual))
-    signal = float(np.vdot(real, real))
-    signal = min(signal, 4.0 * real.size) if real.size <= MAX_COLUMNS else signal
+    signal = min(float(np.vdot(real, real)), most_logit_power(real.size))
     return signal, float(np.vdot(actual - real, actual - real))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ethosc.metrics import LOST_DB, MAX_DB, POOR_DB, OutputError, details, sqnrs
+from ethosc.metrics import LOST_DB, MAX_COLUMNS, MAX_DB, POOR_DB, OutputError, details, sqnrs
 
 # The search aims this far above a bar, since other data than the probes will measure less.
 MARGIN_DB = 3.0
@@ -96,6 +96,15 @@ class Score:
         wholes = [x for e in self.errors for x in (e.variation_db, e.median_sqnr_db, e.positive_db)]
         varying = min((x for x in wholes if x is not None), default=MAX_DB) - POOR_DB
         return min(self.lowest - AMPLE_DB, logits, varying) - MARGIN_DB
+
+
+def most_logit_power(size: int) -> float:
+    """The most that a tensor of so many logits counts for as a signal.
+
+    At a decision, an error of e in a logit is one of e / 2 in the probability, relative to itself.
+    A classifier's logits therefore count as no larger than 2, however sure it usually is.
+    """
+    return 4.0 * size if size <= MAX_COLUMNS else math.inf
 
 
 def _noise(decibels: Iterable[float]) -> float:

@@ -121,7 +121,10 @@ def _calibrated(
         headroom = affordable_headroom(min(evaluator.score(best).steady.values(), default=0))
     assert best.statistics
     best = replace(best, statistics=best.statistics.extended(data.rest(), headroom=headroom))
-    return _better(evaluator, best, correct_for_weights(best, fit))
+    # In integers, any change draws every other rounding error anew, which may hide its own gain.
+    probes = range(len(data.probes))
+    both = correct_for_weights(best, fit), best
+    return max(both, key=lambda each: evaluator.unrounded(each, probes).db)
 
 
 def _moves(

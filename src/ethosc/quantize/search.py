@@ -191,9 +191,15 @@ class Search:
         moves = [move for move in self.moves if self._is_quick() or move.kind is not Kind.SPLIT]
 
         def as_good_as(best: Moves, margin: float) -> Callable[[Moves], bool]:
-            least = self._score(best, held_out).shortfall(margin)
-            allowed = least + 3 * MIN_GAIN_DB if least else 0
-            return lambda each: self._score(each, held_out).shortfall(margin) <= allowed
+            reached, slack = self._score(best, held_out), 3 * MIN_GAIN_DB
+            if not (least := reached.shortfall(margin)):
+                return lambda each: not self._score(each, held_out).shortfall(margin)
+            # So large an error varies by chance, so the estimates must call the loss small too.
+            spare = 10 ** ((slack - reached.db) / 10) - 10 ** (-reached.db / 10)
+            return lambda each: (
+                sum(move.noise for move in _without(best, each) if not move.is_edge) <= spare
+                and self._score(each, held_out).shortfall(margin) <= least + slack
+            )
 
         def choose(start: Moves, allowed: Moves, aim: float) -> Moves:
             pool = self._longest(start, allowed, aim)
@@ -320,18 +326,20 @@ class Search:
             return [*taken, *left]
         room, best, low, high = aim - start.cycles, list[Move](), 0.0, math.inf
         budget = min(room, sum(move.cycles for move in left) / 2)
-        for _ in range(TRIES if room > 0 else 0):
+        for tries in range(1, 2 * TRIES + 1) if room > 0 else ():
             chosen = _best_buys(left, budget)
             costs = evaluator.estimated(self.build(taken, chosen))
             added = costs.cycles - start.cycles if costs.on_cpu <= start.on_cpu else math.inf
             if added <= room:
                 best, low = chosen, budget
-                if room - added < RESOLUTION * start.cycles:
-                    break
             else:
                 high = budget
+            if 0 <= room - added < RESOLUTION * start.cycles or (low and tries >= TRIES):
+                break
             # The prices are only estimates, so the budget is scaled by how far off they were.
-            budget *= min(max((room - RESOLUTION * start.cycles / 2) / max(added, 1), 1 / 4), 4)
+            # Until something fits, each cut is bolder, or they could all stay just too small.
+            scale = max(room - RESOLUTION * start.cycles / 2, 0) / max(added, 1)
+            budget *= min(max(scale ** (1 if low else tries), 1 / 4), 4)
             budget = budget if low < budget < high else (low + high) / 2
         return [*taken, *best]
 

@@ -28,6 +28,7 @@ from ethosc.quantize.calibration.samples import Inputs, Samples
 from ethosc.quantize.candidate import Candidate
 from ethosc.quantize.methods.gptq import measure_inputs
 from ethosc.quantize.methods.rounding import own_layers
+from ethosc.quantize.objective import most_logit_power
 from ethosc.quantize.outputs import WHOLE, Slices, slices_of_results, unknown_calls
 from ethosc.quantize.plan import MASKED
 from ethosc.torch_private import map_tensors
@@ -87,6 +88,8 @@ def estimate_noise(
             # The error in a state adds up from call to call, so it is weighed against the change.
             change = values - torch.stack([x[states[end]] for x in samples]).nan_to_num(0, 0, 0)
             importance[end] += _inverse(change.square().mean(0).sum())
+        if end in logits:
+            importance[end].clamp_(min=1 / most_logit_power(max(end.numel(), 1)))
         if end in logits and end in quants:
             # A range of logits is cut short only where the probability no longer changes.
             importance[end] *= (values >= quants[end].low) & (values <= quants[end].high)

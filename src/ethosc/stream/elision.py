@@ -95,7 +95,7 @@ class _Merger:
         if buffers["IFM"] == buffers["OFM"]:
             return False
         sources, targets = (
-            [use for use in self._uses[buffers[name]] if use.time != time and _meets(use, where)]
+            _meeting([use for use in self._uses[buffers[name]] if use.time != time], where)
             for name, where in (("IFM", source), ("OFM", target))
         )
 
@@ -221,15 +221,20 @@ def _grid(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.
     return np.asarray(sum(steps, address))
 
 
-def _meets(use: _Use, addresses: np.ndarray) -> bool:
-    access = use.access
-    if access.end <= addresses.min() or addresses.max() < access.start:
-        return False
-    touched = np.full(access.end - access.start, not access.grids)
-    for grid in access.grids:
-        touched[_grid(*grid) - access.start] = True
-    inside = addresses[(addresses >= access.start) & (addresses < access.end)]
-    return bool(touched[inside - access.start].any())
+def _meeting(uses: list[_Use], addresses: np.ndarray) -> list[_Use]:
+    """Those that touch any of the addresses."""
+    low, high = int(addresses.min()), int(addresses.max())
+    near = [use for use in uses if use.access.start <= high and low < use.access.end]
+    start = min([low, *(use.access.start for use in near)])
+    marked = np.zeros(max([high + 1, *(use.access.end for use in near)]) - start, bool)
+    marked[addresses - start] = True
+
+    def meets(access: Access) -> bool:
+        grids = access.grids or [(access.start, (access.end - access.start,), (1,))]
+        views = (np.ndarray(shape, bool, marked, at - start, steps) for at, shape, steps in grids)
+        return any(view.any() for view in views)
+
+    return [use for use in near if meets(use.access)]
 
 
 def _step(addresses: np.ndarray, axis: int, otherwise: int) -> int:

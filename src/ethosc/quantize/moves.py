@@ -183,6 +183,8 @@ class Builder:
     ) -> None:
         """GPTQ is fitted to `fit`, and biases to `means`, as they were in `base`."""
         self.base, self._noise, self._fit, self._means = base, noise, fit, means
+        self.weight_noise = sum(noise.weights.values())
+        """The estimated noise of the weights with all of int8's levels."""
         self._coarsest: dict[Call, int] = {}
         for move in moves:
             if move.kind is Kind.LEVELS:

@@ -11,14 +11,14 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ethosc.ir import INT16
 from ethosc.quantize.candidate import Candidate, Estimate, Evaluator
 from ethosc.quantize.config import QuantConfig
-from ethosc.quantize.moves import Builder, Kind, Move
+from ethosc.quantize.moves import Builder, Kind, Move, ranked
 from ethosc.quantize.objective import MARGIN_DB, SPARE_LOSS_DB, WEIGHT_LOSS_DB, Score, weight_loss
 
 # The shares of int8's cycles that the default may add: in any case, and while an output is poor.
@@ -73,6 +73,22 @@ class Search:
         self.int8_moves = self._with_fine_weights([], self.allowance)
         self.int8 = self.shipped(self.int8_moves)
         """What `precision="int8"` gives, or whichever types the user has set."""
+        if self.wide and self.int8.levels:
+            self._rank_levels_as_measured()
+
+    def _rank_levels_as_measured(self) -> None:
+        """The estimates do not know what GPTQ makes up for, which can be nine tenths of the noise.
+        So they are scaled to what int8's coarser weights really add to the noise of fine ones."""
+        left = _without(self.levels, self.int8_moves)
+        fine, coarse = (
+            self.evaluator.unrounded(self.build(x), self.subsets[-1]).db
+            for x in (self.levels, self.int8_moves)
+        )
+        added = (10 ** (max(fine - coarse, MIN_GAIN_DB) / 10) - 1) * self.build.weight_noise
+        if 0 < added < (estimated := sum(move.noise for move in left)):
+            scaled = [replace(move, noise=move.noise * added / estimated) for move in left]
+            self.moves = ranked([*_without(self.moves, left), *scaled])
+            self.levels = [move for move in self.moves if move.kind is Kind.LEVELS]
 
     def shipped(self, taken: Moves) -> Candidate:
         return self.finish(self.build(taken))

@@ -119,3 +119,11 @@ def test_validate_blames_an_input_whose_scale_in_the_file_does_not_suit_the_data
     worst = ethosc.validate(module, file, SAMPLES).blame[0]
     assert worst.place.op.startswith("input")
     assert "calibrate on data like this" in worst.advice
+
+
+def test_the_logits_of_a_sure_classifier_are_weighed_as_at_a_decision():
+    """There the probabilities' relative error is half of the logits' error, however large those."""
+    samples = [(30 * x,) for (x,) in samples_for((1, 8), count=8)]
+    candidate, _, noise = estimated(nn.Sequential(nn.Linear(8, 4), nn.Softmax(1)), samples)
+    (logits,) = candidate.weights
+    assert noise.rounding[logits] >= 0.8 * candidate.quants[logits].scale ** 2 / 12 / 4

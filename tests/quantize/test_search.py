@@ -1,5 +1,7 @@
 """Where the search stops for each option, judged by the compiled file on fresh samples."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,11 @@ from witness import Fn, samples_for
 
 import ethosc
 from ethosc.metrics import OutputError, PartError
+from ethosc.quantize.candidate import Estimate
+from ethosc.quantize.config import QuantConfig
+from ethosc.quantize.moves import Kind, Move
 from ethosc.quantize.objective import Score, weight_loss
+from ethosc.quantize.search import Limits, Search
 
 pytestmark = pytest.mark.filterwarnings("ignore::ethosc.CompileWarning")
 
@@ -123,3 +129,25 @@ def test_a_board_whose_firmware_takes_only_bytes_gets_neither_int16_edges_nor_th
     assert {port.dtype for port in (*report.inputs, *report.outputs)} == {"int8"}
     assert "firmware takes only 8 bits" in str(report)
     assert "--io int16" not in str(report)
+
+
+class Prices:
+    """Stands in for the evaluator. The first move costs 900 cycles more than its estimate."""
+
+    def estimated(self, candidate):
+        return Estimate(10_000 + 900 * bool(candidate.moves) + 10 * len(candidate.moves), 0, 0)
+
+    def score(self, candidate):
+        return score(20 + len(candidate.moves))
+
+    tuned, verdict = estimated, score
+
+
+def test_a_budget_is_used_even_if_every_estimate_of_a_price_is_too_low():
+    def build(*taken):
+        return SimpleNamespace(moves=[move for each in taken for move in each], levels={})
+
+    moves = [Move(Kind.INT16, (), 1.0, 10.0) for _ in range(100)]
+    config, limits = QuantConfig(time_budget=11_000), Limits(clock_hz=1)
+    search = Search(moves, 10_000, build, lambda x: x, Prices(), config, limits, [], False, False)
+    assert 0 < len(search.result()) <= 10

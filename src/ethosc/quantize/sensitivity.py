@@ -103,7 +103,7 @@ def estimate_noise(
             * (x[index] / passes).sqrt()
             for end, x in importance.items()
         }
-        values, gradients = _gradients(ends, quants, inputs, probes)
+        computed, gradients = _gradients(ends, quants, inputs, probes)
         for key, gradient in gradients.items():
             if isinstance(key, Layer):
                 gradient = key.by_output(gradient)
@@ -115,7 +115,7 @@ def estimate_noise(
                     gradient = gradient - (mean.movedim(0, -1) * rows).movedim(-1, 0)
                 _add_weights(noise, candidate, key, gradient.square())
             elif key in quants:
-                _add_rounding(noise, key, values[key].detach().float(), gradient, quants[key])
+                _add_rounding(noise, key, computed[key].detach().float(), gradient, quants[key])
     return noise
 
 

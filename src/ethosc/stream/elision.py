@@ -231,8 +231,9 @@ def _meeting(uses: list[_Use], addresses: np.ndarray) -> list[_Use]:
 
     def meets(access: Access) -> bool:
         grids = access.grids or [(access.start, (access.end - access.start,), (1,))]
-        views = (np.ndarray(shape, bool, marked, at - start, steps) for at, shape, steps in grids)
-        return any(view.any() for view in views)
+        return any(
+            np.ndarray(shape, bool, marked, at - start, steps).any() for at, shape, steps in grids
+        )
 
     return [use for use in near if meets(use.access)]
 

@@ -39,12 +39,21 @@ def test_an_offset_that_hides_the_signal_is_warned_of_and_int16_mends_it():
     assert lowered(program)[1].warnings == ()
 
 
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor([1.1]))
+
+    def forward(self, x):
+        return torch.sigmoid(x / self.temperature.abs())
+
+
 @pytest.mark.parametrize("is_qat", [False, True])
 def test_a_detector_that_never_fired_in_calibration_still_can(is_qat):
     layer, pattern = nn.Linear(8, 1).requires_grad_(False), torch.tensor([[1.0, -1.0] * 4])
     layer.weight.copy_(2 * pattern)
     layer.bias.fill_(-12)
-    model, noise = nn.Sequential(layer, nn.Sigmoid()), samples_for((1, 8), count=64)
+    model, noise = nn.Sequential(layer, Tempered()), samples_for((1, 8), count=64)
     background = [(x - 0.9 * pattern * (x * pattern).mean(),) for (x,) in noise]
     with pytest.warns(UserWarning, match="stayed under 0.1"):
         program = quantized(model, background, int8_quantizer(is_qat=is_qat))

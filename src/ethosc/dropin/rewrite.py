@@ -84,6 +84,11 @@ class Rewriter:
         """The old and the new value of each state."""
         return list(zip(self.state, self.model.outputs[len(self.results) :], strict=True))
 
+    @property
+    def parameters(self) -> dict[Call, Tensor]:
+        calls = (call for call in self.model.calls if call.op == PARAMETER)
+        return {x: operator.attrgetter(x.name)(self.module).detach().cpu() for x in calls}
+
     def _batch_axes(self) -> tuple[int, list[list[int]]]:
         """The batch size (the first dynamic size, or else axis 0), and its axes in each input."""
         shapes = [node.meta["val"].shape for node in self._placeholders]

@@ -228,7 +228,9 @@ class Search:
             chosen = self._shortest(chosen, levels, lambda each: self.loss(each) <= self.allowance)
             # No sample shows what int16's wider ranges are worth, so it is taken where it is free.
             inner = [move for move in pool if move.kind is Kind.INT16 and not move.is_edge]
-            return self._longest(chosen, inner, min(aim, (1 + RESOLUTION) * self._rough(chosen)))
+            wider = self._longest(chosen, inner, min(aim, (1 + RESOLUTION) * self._rough(chosen)))
+            before, after = (self.evaluator.estimated(self.build(x)).sram for x in (chosen, wider))
+            return wider if after <= max(self.limits.sram, before) else chosen
 
         return self._shipping(choose, taken, moves, self._mending_limit(score), gain=judge)
 

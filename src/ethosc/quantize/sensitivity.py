@@ -111,7 +111,7 @@ def estimate_noise(
                     # Bias correction takes away what the weights' error does to the mean input.
                     rows = gradients[key.call].movedim(key.output_axis, -1)
                     rows = rows.reshape(-1, len(gradient)).sum(0)
-                    mean = key.by_input(moments[key.call].mean)
+                    mean = key.by_input(moments[key.call].mean.nan_to_num(0, 0, 0))
                     gradient = gradient - (mean.movedim(0, -1) * rows).movedim(-1, 0)
                 _add_weights(noise, candidate, key, gradient.square())
             elif key in quants:

@@ -7,13 +7,14 @@ end just above the background, and the compiled model could then never fire eith
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ethosc.graph.layers import Layer
-from ethosc.graph.model import INPUT, Call, aten
+from ethosc.graph.model import INPUT, PARAMETER, Call, aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import Saturation
 from ethosc.graph.structure import Structure
@@ -33,10 +34,15 @@ _GRID = np.sinh(np.linspace(-12, 12, 4001))
 
 
 def required_ranges(
-    structure: Structure, seen: Callable[[Call], Interval] | None = None
+    structure: Structure,
+    seen: Callable[[Call], Interval] | None = None,
+    parameters: Mapping[Call, Tensor] | None = None,
 ) -> dict[Call, Interval]:
     """The values that ranges must hold, whether or not calibration has `seen` them, by each
-    range's owner. A softmax counts only with `seen`, since its logits have no fixed scale."""
+    range's owner. A softmax counts only with `seen`, since its logits have no fixed scale.
+
+    A trainable model needs the present values of its `parameters`.
+    """
     calls = postorder(structure.model.results, lambda call: _passed_on(call, structure))
     bounds: dict[Call, Interval] = {}
     logits: dict[Call, Interval] = {}
@@ -48,10 +54,10 @@ def required_ranges(
             bounds[call] = 0.0, 1.0
             logits[call.inputs[0]] = 0.0, seen(call.inputs[0])[1] - math.log(_NEAR)
         elif source and known:
-            results = function_of(structure, source, [call])(np.linspace(*known[0]))
+            results = function_of(source, [call], parameters)(np.linspace(*known[0]))
             if np.abs(results).max() <= np.abs(known[0]).max() or _is_straight(results[0]):
                 bounds[call] = results.min(), results.max()
-        elif source and source.is_float and (found := _squashed(call, structure)):
+        elif source and source.is_float and (found := _squashed(call, source, parameters)):
             bounds[call], logits[source] = found
         elif call.op is aten.mul.Tensor and len(known) == 2:
             bounds[call] = _hull([np.outer(known[0], known[1]).ravel()])
@@ -83,15 +89,15 @@ def holding(quant: QParams, values: Iterable[float]) -> QParams:
 
 
 def function_of(
-    structure: Structure, source: Call, ends: Iterable[Call]
+    source: Call, ends: Iterable[Call], parameters: Mapping[Call, Tensor] | None = None
 ) -> Callable[[np.ndarray], np.ndarray]:
     """From values of `source` to a row of results for each of these pointwise functions of it."""
     ends = list(ends)
     steps = postorder(ends, lambda call: [x for x in call.inputs if x is not source])
 
     def function(points: np.ndarray) -> np.ndarray:
-        values = {source: torch.from_numpy(points).to(source.dtype)}
-        for call in steps:
+        values = {**(parameters or {}), source: torch.from_numpy(points).to(source.dtype)}
+        for call in (x for x in steps if x.op != PARAMETER):
             values[call] = call.compute(values.__getitem__).flatten()
         return torch.stack([values[call] for call in ends]).double().numpy()
 
@@ -120,14 +126,15 @@ def _averaged(call: Call) -> list[Call]:
     return [x for x in call.inputs if x.is_float] if passes else []
 
 
-def _squashed(call: Call, structure: Structure) -> tuple[Interval, Interval] | None:
+def _squashed(
+    call: Call, source: Call, parameters: Mapping[Call, Tensor] | None
+) -> tuple[Interval, Interval] | None:
     """If a function of one tensor levels off on both sides: its bounds, and where it reaches them.
 
     A clamp far from zero is more often a guard than a scale, so it does not count.
     """
-    source = structure.source[call]
     steps = postorder([call], lambda each: [x for x in each.inputs if x is not source])
-    (results,) = function_of(structure, source, [call])(_GRID)
+    (results,) = function_of(source, [call], parameters)(_GRID)
     if not np.isfinite(results).all() or (results[[0, -1]] != results[[1, -2]]).any():
         return None
     low, high = sorted(results[[0, -1]])

@@ -128,7 +128,7 @@ class Statistics:
         if not calls or not all(call.is_float for call in calls):
             return None
         ends = (call for call in calls if not structure.is_inside_table(call))
-        return function_of(structure, source, ends)
+        return function_of(source, ends)
 
 
 def _without_poles(inverse: Tensor, product: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ _ALLOCATIONS_PER_COLLECTION = 100_000
 
 @contextlib.contextmanager
 def quick_start_and_exit() -> Iterator[None]:
-    """Enter it before any library is imported, so that their exit handlers run before its own."""
+    """Enter this before importing any library, so that its exit handler is the last to run."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     # NumPy's idle threads then sleep at once. Otherwise each spins for a while, in every process.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
@@ -37,6 +37,7 @@ def quick_start_and_exit() -> Iterator[None]:
 
 
 def load_compiler() -> None:
+    """Imports torch and the compiler with garbage collection off."""
     if "ethosc.api" not in sys.modules:
         gc.disable()
         try:

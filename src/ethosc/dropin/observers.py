@@ -70,5 +70,7 @@ class TrainingObserver(MovingAverageMinMaxObserver):  # type: ignore[misc]
         if masked.any() and not masked.all():
             lowest = values[~masked].min() - mask_depth(self.margin)
             values = torch.where(masked, lowest, values)
-        super().forward(torch.cat([values.flatten(), values.new_tensor(self.required)]))
+        if self.required:
+            values = torch.cat([values.flatten(), values.new_tensor(self.required)])
+        super().forward(values)
         return x

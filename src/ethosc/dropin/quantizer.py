@@ -152,7 +152,7 @@ class EthosUQuantizer(Selection, Quantizer):  # type: ignore[misc]
                 if first.group is None and second.group is None:
                     groups[second] = groups[first]
         required: dict[Hashable, list[float]] = {}
-        for call, ends in required_ranges(structure, parameters=rewriter.parameters).items():
+        for call, ends in required_ranges(structure, owner, parameters=rewriter.parameters).items():
             required.setdefault(groups.get(call), []).extend(ends)
         leaders: dict[Hashable, Call] = {}
         specs: dict[Call, Any] = {}

@@ -121,7 +121,8 @@ def _calibrated(
         headroom = affordable_headroom(min(evaluator.score(best).steady.values(), default=0))
     assert best.statistics
     best = replace(best, statistics=best.statistics.extended(data.rest(), headroom=headroom))
-    # In integers, any change draws every other rounding error anew, which may hide its own gain.
+    # This is judged with only the weights rounded. In integers, a new bias changes how every later
+    # value rounds, and on a few samples that noise can hide the gain.
     probes = range(len(data.probes))
     both = correct_for_weights(best, fit), best
     return max(both, key=lambda each: evaluator.unrounded(each, probes).db)

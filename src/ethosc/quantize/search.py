@@ -77,8 +77,8 @@ class Search:
             self._rank_levels_as_measured()
 
     def _rank_levels_as_measured(self) -> None:
-        """The estimates do not know what GPTQ makes up for, which can be nine tenths of the noise.
-        So they are scaled to what int8's coarser weights really add to the noise of fine ones."""
+        """The estimates ignore GPTQ, so they can overstate the noise of coarser weights tenfold.
+        This scales them down to the noise that is measured in the int8 candidate."""
         left = _without(self.levels, self.int8_moves)
         fine, coarse = (
             self.evaluator.unrounded(self.build(x), self.subsets[-1]).db
@@ -210,7 +210,8 @@ class Search:
             reached, slack = self._score(best, held_out), 3 * MIN_GAIN_DB
             if not (least := reached.shortfall(margin)):
                 return lambda each: not self._score(each, held_out).shortfall(margin)
-            # So large an error varies by chance, so the estimates must call the loss small too.
+            # A poor output's measured error varies by chance. So a move is left out only if its
+            # estimated noise is small too.
             spare = 10 ** ((slack - reached.db) / 10) - 10 ** (-reached.db / 10)
             return lambda each: (
                 sum(move.noise for move in _without(best, each) if not move.is_edge) <= spare
@@ -226,7 +227,8 @@ class Search:
             # The coarse weights were hidden by noise that is now gone.
             levels = [move for move in pool if move.kind is Kind.LEVELS]
             chosen = self._shortest(chosen, levels, lambda each: self.loss(each) <= self.allowance)
-            # No sample shows what int16's wider ranges are worth, so it is taken where it is free.
+            # int16's wider ranges guard against clipping on unseen data, which no sample can show.
+            # So it is also taken wherever it costs almost nothing.
             inner = [move for move in pool if move.kind is Kind.INT16 and not move.is_edge]
             wider = self._longest(chosen, inner, min(aim, (1 + RESOLUTION) * self._rough(chosen)))
             before, after = (self.evaluator.estimated(self.build(x)).sram for x in (chosen, wider))
@@ -355,7 +357,7 @@ class Search:
             if 0 <= room - added < RESOLUTION * start.cycles or (low and tries >= TRIES):
                 break
             # The prices are only estimates, so the budget is scaled by how far off they were.
-            # Until something fits, each cut is bolder, or they could all stay just too small.
+            # Until something fits, each cut is larger, or every try could be just too slow.
             scale = max(room - RESOLUTION * start.cycles / 2, 0) / max(added, 1)
             budget *= min(max(scale ** (1 if low else tries), 1 / 4), 4)
             budget = budget if low < budget < high else (low + high) / 2

@@ -108,15 +108,19 @@ def estimate_noise(
             if isinstance(key, Layer):
                 gradient = key.by_output(gradient)
                 if key.call in moments and key.call in gradients:
-                    # Bias correction takes away what the weights' error does to the mean input.
-                    rows = gradients[key.call].movedim(key.output_axis, -1)
-                    rows = rows.reshape(-1, len(gradient)).sum(0)
-                    mean = key.by_input(moments[key.call].mean.nan_to_num(0, 0, 0))
-                    gradient = gradient - (mean.movedim(0, -1) * rows).movedim(-1, 0)
+                    gradient = _centred(key, gradient, gradients[key.call], moments[key.call].mean)
                 _add_weights(noise, candidate, key, gradient.square())
             elif key in quants:
                 _add_rounding(noise, key, computed[key].detach().float(), gradient, quants[key])
     return noise
+
+
+def _centred(layer: Layer, of_weights: Tensor, of_result: Tensor, mean: Tensor) -> Tensor:
+    """The gradient of the weights, without the part that comes from the layer's `mean` input.
+    Bias correction removes that part of their error."""
+    of_bias = of_result.movedim(layer.output_axis, -1).reshape(-1, len(of_weights)).sum(0)
+    inputs = layer.by_input(mean.nan_to_num(0, 0, 0))
+    return of_weights - (inputs.movedim(0, -1) * of_bias).movedim(-1, 0)
 
 
 def _add_rounding(noise: Noise, call: Call, x: Tensor, gradient: Tensor, quant: QParams) -> None:
@@ -174,7 +178,7 @@ def _add_weights(noise: Noise, candidate: Candidate, layer: Layer, reach: Tensor
 def _gradients(
     model: Model, quants: Mapping[Call, QParams], inputs: Inputs, probes: Mapping[Call, Tensor]
 ) -> tuple[dict[Call, Any], dict[Call | Layer, Tensor]]:
-    """The calls' values, and the gradients of what is stored, of layers and of their weights."""
+    """The calls' values, and gradients: under a call its result's, under a layer its weights'."""
     values: dict[Call, Any] = {}
     wanted: dict[Call | Layer, Tensor] = {}
     with torch.inference_mode(False), torch.enable_grad():

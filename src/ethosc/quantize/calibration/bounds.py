@@ -21,7 +21,6 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, postorder
 from ethosc.metrics import DORMANT
-from ethosc.quantize.plan import range_owners
 
 Interval = tuple[float, float]
 
@@ -35,11 +34,12 @@ _GRID = np.sinh(np.linspace(-12, 12, 4001))
 
 def required_ranges(
     structure: Structure,
+    owners: Mapping[Call, Call],
     seen: Callable[[Call], Interval] | None = None,
     parameters: Mapping[Call, Tensor] | None = None,
 ) -> dict[Call, Interval]:
-    """The values that ranges must hold, whether or not calibration has `seen` them, by each
-    range's owner. A softmax counts only with `seen`, since its logits have no fixed scale.
+    """For each of the `owners` of a range, the values that it must hold even if calibration has
+    not `seen` them. A softmax is left out without `seen`, since its logits have no fixed scale.
 
     A trainable model needs the present values of its `parameters`.
     """
@@ -65,7 +65,6 @@ def required_ranges(
             bounds[call] = _hull(known)
 
     required: dict[Call, Interval] = {}
-    owners = range_owners(structure)
 
     def require(call: Call, ends: Interval) -> None:
         if (owner := owners.get(call)) and owner.op != INPUT:

@@ -83,7 +83,7 @@ class Statistics:
             for histogram, values in steps.items():
                 histogram.observe(torch.cat(values))
         self._required: dict[Histogram, list[float]] = {}
-        for call, ends in required_ranges(self.structure, self.seen).items():
+        for call, ends in required_ranges(self.structure, self.owners, self.seen).items():
             if call in self.histograms:
                 self._required.setdefault(self.histograms[call], []).extend(ends)
 

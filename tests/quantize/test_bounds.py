@@ -34,7 +34,7 @@ def detector(head):
 def test_the_event_reaches_its_float_value(head):
     model, samples, event = detector(HEADS[head])
     graph = source_of(model, samples[0]).model
-    quants = Statistics(graph, samples).quants({}, clip=True)
+    quants = Statistics(graph, samples).quants({}, {}, clip=True)
 
     def rounded(call, value):
         quant = quants.get(call)
@@ -48,13 +48,13 @@ def test_the_event_reaches_its_float_value(head):
 def test_a_softmax_that_can_never_decide_keeps_its_small_range():
     samples = samples_for((1, 8), count=8)
     graph = source_of(nn.Sequential(nn.Linear(8, 200), nn.Softmax(1)), samples[0]).model
-    assert Statistics(graph, samples).quants({}, clip=True)[graph.outputs[0]].high < 0.2
+    assert Statistics(graph, samples).quants({}, {}, clip=True)[graph.outputs[0]].high < 0.2
 
 
 def test_a_softmax_of_the_input_itself_keeps_the_ranges_of_the_data():
     samples = samples_for((1, 4, 3), count=8)
     graph = source_of(Fn(lambda x: x.transpose(1, 2).softmax(2)), samples[0]).model
-    quants = Statistics(graph, samples).quants({}, clip=False)
+    quants = Statistics(graph, samples).quants({}, {}, clip=False)
     assert quants[graph.inputs[0]].high < torch.stack([x for (x,) in samples]).max() + 0.1
 
 

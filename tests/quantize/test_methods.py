@@ -45,6 +45,18 @@ def test_a_corrected_bias_takes_up_the_mean_error_of_the_weights():
     assert after > before + 15
 
 
+def test_one_massive_sample_does_not_bias_the_others():
+    *fit, fresh = samples_for((1, 64), count=17, offset=3)
+    fit[0][0][0, 5] = 3000
+    model, _ = linear(fit)
+    plain = Candidate(model, nearest_weights(model))
+    before, after = (
+        sqnr(model.run(fresh)[0], x.in_float().run(fresh)[0])
+        for x in (plain, correct_for_weights(plain, fit))
+    )
+    assert after > before + 5
+
+
 def test_two_parts_hold_about_16_bits():
     _, layer = linear(samples_for((1, 64)))
     weights = split_weights(layer)

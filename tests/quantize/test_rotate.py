@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from witness import samples_for, source_of, sqnr
+from witness import Fn, samples_for, source_of, sqnr
 
 import ethosc
 from ethosc.quantize.methods.rotation import rotate
@@ -60,3 +60,16 @@ def test_the_other_tokens_stay_accurate_on_unseen_inputs():
     loaded = LoadedModel(result.pte)
     actual = [torch.tensor(loaded.run([x.numpy()])[0]) for (x,) in unseen]
     assert sqnr(torch.stack([module(x) for (x,) in unseen]), torch.stack(actual)) > 34
+
+
+def test_int16_gets_no_extra_headroom_beside_a_massive_first_token():
+    """Rounding to a range of 1.5 times the peak leaves 31 dB, and one of 3 times leaves 25."""
+
+    def step(x, is_first):
+        return (x + 2000 * is_first).tanh()
+
+    tokens = [(x, torch.zeros(1, 1)) for (x,) in samples_for((1, 64), count=64)]
+    first, fresh = (tokens[0][0], torch.ones(1, 1)), tokens[32:]
+    loaded = LoadedModel(ethosc.compile(Fn(step), [first, *tokens[:31]], precision="int16").pte)
+    actual = [torch.tensor(loaded.run([x.numpy() for x in each])[0]) for each in fresh]
+    assert sqnr(torch.stack([step(*each) for each in fresh]), torch.stack(actual)) > 29

@@ -9,6 +9,7 @@ from torch import nn
 from witness import Fn, samples_for
 
 import ethosc
+from ethosc.ir import INT8
 from ethosc.metrics import OutputError, PartError
 from ethosc.quantize.candidate import Estimate
 from ethosc.quantize.config import QuantConfig
@@ -143,11 +144,40 @@ class Prices:
     tuned, verdict = estimated, score
 
 
-def test_a_budget_is_used_even_if_every_estimate_of_a_price_is_too_low():
-    def build(*taken):
-        return SimpleNamespace(moves=[move for each in taken for move in each], levels={})
+def build(*taken):
+    return SimpleNamespace(moves=[move for each in taken for move in each], levels={})
 
+
+def test_a_budget_is_used_even_if_every_estimate_of_a_price_is_too_low():
     moves = [Move(Kind.INT16, (), 1.0, 10.0) for _ in range(100)]
     config, limits = QuantConfig(time_budget=11_000), Limits(clock_hz=1)
     search = Search(moves, 10_000, build, lambda x: x, Prices(), config, limits, [], False, False)
     assert 0 < len(search.result()) <= 10
+
+
+class Gains:
+    """Stands in for the evaluator. Each move gains its noise in dB, and costs its price."""
+
+    def estimated(self, candidate):
+        return Estimate(10_000 + sum(move.cycles for move in candidate.moves), 0, 0)
+
+    def score(self, candidate):
+        return score(20 + sum(move.noise for move in candidate.moves))
+
+    tuned, verdict = estimated, score
+
+
+def test_a_costly_move_is_passed_over_where_cheaper_ones_reach_the_goal():
+    costly = Move(Kind.SPLIT, (torch.zeros(1),), 30, 5000)
+    cheap = [Move(Kind.SPLIT, (torch.zeros(1),), 1, 200) for _ in range(9)]
+
+    def taken(goal):
+        config, limits = QuantConfig(INT8, min_sqnr=goal), Limits(clock_hz=1)
+        moves = [costly, *cheap]
+        search = Search(
+            moves, 10_000, build, lambda x: x, Gains(), config, limits, [], False, False
+        )
+        return search.result()
+
+    assert taken(23) == cheap[:3]
+    assert taken(40) == [costly]

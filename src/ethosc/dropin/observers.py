@@ -45,7 +45,7 @@ class RangeObserver(ObserverBase):  # type: ignore[misc]
             warnings.warn(message, CompileWarning, stacklevel=1)
         dtype = INT16 if self.dtype == torch.int16 else INT8
         # An observer cannot see the model's error, so it uses a fixed, moderate headroom.
-        headroom = 0.7 if self.batches >= 2 * MIN_SAMPLES else None
+        headroom = (0.7 if dtype is INT8 else 1.0) if self.batches >= 2 * MIN_SAMPLES else 0.0
         quant = holding(self.range.choose(dtype, clip=self.clip, headroom=headroom), self.required)
         steps = self.quant_max - self.quant_min
         if self.qscheme == torch.per_tensor_symmetric:

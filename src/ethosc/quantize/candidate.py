@@ -18,7 +18,7 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.weights import Weights
 from ethosc.ir import DType
 from ethosc.lower.partition import Region
-from ethosc.quantize.calibration.statistics import Statistics
+from ethosc.quantize.calibration.statistics import Headroom, Statistics
 from ethosc.quantize.objective import Score
 
 
@@ -32,6 +32,7 @@ class Candidate:
     """The types of the ranges that are not left to the plan."""
     clip: bool = False
     """Whether a range may leave out rare values, for a finer step."""
+    headroom: Headroom = field(default_factory=dict)
     levels: Mapping[Call, int] = field(default_factory=dict)
     """For the layers with coarser weights, how many steps they have to each side of zero."""
 
@@ -39,7 +40,7 @@ class Candidate:
     def quants(self) -> Mapping[Call, QParams]:
         if self.statistics is None:
             return {call: call.quant for call in self.model.calls if call.quant}
-        return self.statistics.quants(self.dtypes, clip=self.clip)
+        return self.statistics.quants(self.dtypes, self.headroom, clip=self.clip)
 
     @cached_property
     def storage(self) -> Storage:

@@ -224,4 +224,4 @@ class Builder:
         noise = noise + (noise.mean() / 2 or 1)
         each = levels * np.sqrt(noise / np.exp(np.log(noise).mean()))
         weights = compensated_weights(Layer(call), hessians[call], np.minimum(each, MAX_LEVEL))
-        return with_corrected_bias(Layer(call), weights, means[call])
+        return with_corrected_bias(Layer(call), weights, means[call].mean)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ethosc.errors import CompileError
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
+from ethosc.ir import INT8, INT16
 from ethosc.quantize import moves
 from ethosc.quantize.blame import blame
 from ethosc.quantize.calibration.histogram import affordable_headroom
@@ -20,6 +21,7 @@ from ethosc.quantize.methods.bias_correction import correct_for_inputs, correct_
 from ethosc.quantize.methods.equalization import equalize
 from ethosc.quantize.methods.rotation import rotate
 from ethosc.quantize.methods.rounding import nearest_weights
+from ethosc.quantize.objective import MARGIN_DB
 from ethosc.quantize.search import MIN_SAVING, Limits, Search, meets_goal
 from ethosc.quantize.sensitivity import Noise, estimate_noise
 
@@ -84,15 +86,20 @@ def _better(evaluator: Evaluator, candidate: Candidate, other: Candidate) -> Can
 
 
 def _with_headroom(candidate: Candidate, evaluator: Evaluator) -> Candidate:
-    """Once int16 has removed most of the noise, a clipped value would stand out from what is left.
-    So the tensors that are still int8 get the headroom that they could not afford before."""
-    statistics = candidate.statistics
-    if statistics is None or statistics.headroom is None:
+    """With the headroom that suits the candidate, now that its types are chosen."""
+    if not candidate.headroom:
         return candidate
-    headroom = affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0))
-    if headroom <= statistics.headroom:
-        return candidate
-    return replace(candidate, statistics=statistics.extended((), headroom=headroom))
+    if (share := _affordable(candidate, evaluator)) < 1:
+        # Beside a massive activation, even int16 has no levels to spare.
+        tight = replace(candidate, headroom={INT8: candidate.headroom[INT8]})
+        if evaluator.score(tight).db > evaluator.score(candidate).db + MARGIN_DB:
+            return tight
+    # Once int16 has removed most of the noise, a clipped value would stand out from what is left.
+    return replace(candidate, headroom={INT8: max(share, candidate.headroom[INT8]), INT16: 1})
+
+
+def _affordable(candidate: Candidate, evaluator: Evaluator) -> float:
+    return affordable_headroom(min(evaluator.score(candidate).steady.values(), default=0))
 
 
 def _calibrated(
@@ -116,11 +123,10 @@ def _calibrated(
         if changed := method(best.model, fit):
             best = _better(evaluator, best, observed(changed))
     best = _better(evaluator, best, replace(best, clip=False))
-    headroom = None
     if config.precision is None or data.held_out:
-        headroom = affordable_headroom(min(evaluator.score(best).steady.values(), default=0))
+        best = replace(best, headroom={INT8: _affordable(best, evaluator), INT16: 1})
     assert best.statistics
-    best = replace(best, statistics=best.statistics.extended(data.rest(), headroom=headroom))
+    best = replace(best, statistics=best.statistics.extended(data.rest()))
     # This is judged with only the weights rounded. In integers, a new bias changes how every later
     # value rounds, and on a few samples that noise can hide the gain.
     probes = range(len(data.probes))

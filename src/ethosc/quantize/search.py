@@ -323,7 +323,13 @@ class Search:
                 stops.append(count)
                 cycles = 0.0
         place = bisect.bisect_left(stops[:-1], True, key=lambda n: holds([*taken, *left[:n]]))
-        return [*taken, *left[: stops[place]]]
+        count = stops[place]
+        if count and (last := left[count - 1].cycles) > max(step, NEARLY_FREE) * self.cycles:
+            # A costly last move may gain far more than is needed, so later ones are tried instead.
+            before, later = [*taken, *left[: count - 1]], _best_buys(left[count - 1 :], last - 1)
+            if later and holds([*before, *later]):
+                return self._shortest(before, later, holds, step)
+        return [*taken, *left[:count]]
 
     def _fewest_edges(self, taken: Moves, moves: Moves, holds: Callable[[Moves], bool]) -> Moves:
         """`taken` and the other `moves`, with only as many of the noisiest edges as it takes."""

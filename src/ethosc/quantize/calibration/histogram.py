@@ -96,18 +96,15 @@ class Histogram:
         return self.batches > 2 * TAIL_BATCHES and peaks[0] > 2 * peaks[TAIL_BATCHES]
 
     def choose(
-        self, dtype: DType, *, clip: bool, headroom: float | None = None, curve: Curve | None = None
+        self, dtype: DType, *, clip: bool, headroom: float = 0.0, curve: Curve | None = None
     ) -> QParams:
         """The range policy. One batch is too few to say what may be clipped.
 
-        With `headroom`, the range also allows for values beyond any that have been seen. int8
-        takes that share of the allowance, and int16 takes it all.
+        `headroom` is the share, from 0 to 1, of the allowance for values beyond any that were seen.
         """
         clips = clip and dtype is INT8 and self.batches > 1
         quant = self._least_error(curve) if clips else self._whole(dtype)
-        if headroom is None or self.batches < TAIL_BATCHES:
-            return quant
-        return self._with_headroom(quant, headroom if dtype is INT8 else 1.0)
+        return self._with_headroom(quant, headroom) if self.batches >= TAIL_BATCHES else quant
 
     def _with_headroom(self, quant: QParams, share: float) -> QParams:
         """The batches' highest peaks are taken to have an exponential tail. Each end goes out until

@@ -23,6 +23,9 @@ NARROW_SPREAD = 8
 # A reciprocal that only scales zeros, and is this many times any other, is left out of the range.
 POLE = 8
 
+Headroom = Mapping[DType, float]
+"""For the ranges of each type, the `headroom` of `Histogram.choose`."""
+
 
 class Statistics:
     """What a model's tensors held. Once made, it does not change."""
@@ -39,7 +42,6 @@ class Statistics:
             for call, spec in self.specs.items()
         }
         self.count = 0
-        self.headroom: float | None = None
         self._functions: dict[Call, list[Call]] = {}
         for call, source in structure.source.items():
             self._functions.setdefault(source, []).append(call)
@@ -53,19 +55,16 @@ class Statistics:
         """For each reciprocal that is only a step of a division, that division's product."""
         self._observe(samples)
 
-    def extended(
-        self, samples: Iterable[Sequence[Tensor]], *, headroom: float | None
-    ) -> Statistics:
-        """With more samples. `headroom` is that of `Histogram.choose`."""
+    def extended(self, samples: Iterable[Sequence[Tensor]]) -> Statistics:
+        """With more samples."""
         result = copy.copy(self)
         copies = {x: copy.deepcopy(x) for x in self.histograms.values()}
         result.histograms = {call: copies[x] for call, x in self.histograms.items()}
-        result.headroom = headroom
         result._observe(samples)
         return result
 
     def _observe(self, samples: Iterable[Sequence[Tensor]]) -> None:
-        self._chosen: dict[tuple[Histogram, DType, bool], QParams] = {}
+        self._chosen: dict[tuple[Histogram, DType, bool, float], QParams] = {}
         for inputs in samples:
             self.count += 1
             inverses: dict[Call, Tensor] = {}
@@ -100,21 +99,23 @@ class Statistics:
             INT16 if (need.wide and not benign) or (seen.masked and seen.low < seen.high) else INT8
         )
 
-    def quants(self, dtypes: Mapping[Call, DType], *, clip: bool) -> dict[Call, QParams]:
+    def quants(
+        self, dtypes: Mapping[Call, DType], headroom: Headroom, *, clip: bool
+    ) -> dict[Call, QParams]:
         """`dtypes` overrides the types that the plan calls for."""
-        return {call: self._quant(call, dtypes.get(call), clip) for call in self.specs}
+        return {call: self._quant(call, dtypes.get(call), headroom, clip) for call in self.specs}
 
-    def _quant(self, call: Call, dtype: DType | None, clip: bool) -> QParams:
+    def _quant(self, call: Call, dtype: DType | None, headroom: Headroom, clip: bool) -> QParams:
         if call.quant:
             return call.quant
         seen, dtype = self.histograms[call], dtype or self.needed_type(call)
         if isinstance(call.group, Saturation):
             return call.group.quant(dtype)
-        clip = clip and not self.specs[call].whole_range
-        if (seen, dtype, clip) not in self._chosen:
-            chosen = seen.choose(dtype, clip=clip, headroom=self.headroom, curve=self._curve(call))
-            self._chosen[seen, dtype, clip] = holding(chosen, self._required.get(seen, ()))
-        return self._chosen[seen, dtype, clip]
+        clip, share = clip and not self.specs[call].whole_range, headroom.get(dtype, 0.0)
+        if (key := (seen, dtype, clip, share)) not in self._chosen:
+            chosen = seen.choose(dtype, clip=clip, headroom=share, curve=self._curve(call))
+            self._chosen[key] = holding(chosen, self._required.get(seen, ()))
+        return self._chosen[key]
 
     def _curve(self, source: Call) -> Curve | None:
         """If only tables read a tensor, its error matters only as far as it comes through them."""

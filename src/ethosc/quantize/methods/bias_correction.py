@@ -23,20 +23,27 @@ from ethosc.lower.partition import Region
 from ethosc.metrics import MIN_SAMPLES
 from ethosc.quantize.calibration.samples import ELEMENTS, Samples
 from ethosc.quantize.candidate import Candidate, Evaluator
-from ethosc.quantize.methods.gptq import Moments, measure_inputs
+from ethosc.quantize.methods.gptq import measure_inputs
 from ethosc.quantize.methods.rounding import own_layers
 
 
-def with_corrected_bias(layer: Layer, weights: Weights, moments: Moments) -> Weights:
+def with_corrected_bias(layer: Layer, weights: Weights, mean: torch.Tensor) -> Weights:
     errors = torch.from_numpy(weights.real) - layer.weight.float()
-    drift = (errors * layer.by_input(moments.mean)).flatten(1).sum(1)
+    drift = (errors * layer.by_input(mean)).flatten(1).sum(1)
     return replace(weights, bias=(layer.bias.float() - drift.nan_to_num(0, 0, 0)).numpy())
+
+
+def usual_inputs(model: Model, samples: Samples, calls: Sequence[Call]) -> dict[Call, torch.Tensor]:
+    """The mean input of each of these layers, less what only a few samples put there. A bias that
+    corrected for one token's massive activation would add an error to every other token."""
+    found = measure_inputs(model, samples, calls, covariance=False)
+    return {x: torch.from_numpy(_credible_mean(torch.stack(found[x].means).numpy())) for x in calls}
 
 
 def correct_for_weights(candidate: Candidate, samples: Samples) -> Candidate:
     calls = [x.call for x in own_layers(candidate.model) if x.call in candidate.weights]
-    moments = measure_inputs(candidate.model, samples, calls, covariance=False)
-    corrected = {x: with_corrected_bias(Layer(x), candidate.weights[x], moments[x]) for x in calls}
+    means = usual_inputs(candidate.model, samples, calls)
+    corrected = {x: with_corrected_bias(Layer(x), candidate.weights[x], means[x]) for x in calls}
     return replace(candidate, weights={**candidate.weights, **corrected})
 
 
@@ -102,8 +109,8 @@ def _drifts(
     return found
 
 
-def _credible_mean(errors: np.ndarray) -> np.ndarray:
+def _credible_mean(values: np.ndarray) -> np.ndarray:
     """Over the samples, shrunk by as much as chance could explain (the James-Stein estimate)."""
     with np.errstate(all="ignore"):
-        mean, chance = errors.mean(0), errors.var(0, ddof=1) / len(errors)
+        mean, chance = values.mean(0), values.var(0) / max(len(values) - 1, 1)
         return np.nan_to_num(mean * (1 - chance / mean**2).clip(0), posinf=0, neginf=0)

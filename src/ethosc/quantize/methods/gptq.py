@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -27,16 +27,16 @@ _BLOCK = 64
 
 @dataclass
 class Moments:
-    """Sums over the pixels of a layer's input."""
+    """Of a layer's input: each sample's mean, and sums of products over all pixels."""
 
     pixels: int = 0
-    total: Tensor | float = 0.0
+    means: list[Tensor] = field(default_factory=list)
     channels: Tensor | float = 0.0
     taps: Tensor | float = 0.0
 
     @property
     def mean(self) -> Tensor:
-        return torch.as_tensor(self.total / self.pixels)
+        return torch.stack(self.means).mean(0)
 
 
 def measure_inputs(
@@ -54,7 +54,7 @@ def measure_inputs(
 def _add(moments: Moments, layer: Layer, value: Tensor, covariance: bool) -> None:
     rows = value.movedim(layer.input_axis, -1).reshape(-1, value.shape[layer.input_axis]).float()
     moments.pixels += len(rows)
-    moments.total = moments.total + rows.sum(0)
+    moments.means.append(rows.mean(0))
     if not covariance or layer.groups > 1:
         return
     if rows.shape[1] <= MAX_COMPENSATED_CHANNELS:

@@ -59,7 +59,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("report", "runtime"):
+    if name in ("report", "runtime", "sim"):
         return importlib.import_module(f"ethosc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ethosc' has no attribute {name!r}")

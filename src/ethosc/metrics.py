@@ -178,6 +178,10 @@ class Meter:
         elif _are_class_scores(want.shape):
             classes = max(want.shape[1:] or want.shape)
             wanted, given = (x.reshape(-1, classes).argmax(1) for x in (want, have))
+            if label is not None and label.size == want.size:
+                rows = label.reshape(-1, classes)
+                is_one_hot = np.array_equal(rows, rows.argmax(1)[:, None] == np.arange(classes))
+                label = rows.argmax(1) if is_one_hot else None
             self._add_answers(wanted, given, label, classes)
 
     def _add_answers(

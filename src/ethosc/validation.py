@@ -21,7 +21,7 @@ from ethosc.graph.camera import as_camera_gives
 from ethosc.graph.fold import fold
 from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import Ranges, clamped, saturate
-from ethosc.graph.signature import Signature
+from ethosc.graph.signature import Signature, TensorSpec
 from ethosc.importers import Source
 from ethosc.ir import INT16, DType
 from ethosc.metrics import Metric, mean_metric, metric_of
@@ -61,10 +61,17 @@ class _Compiled:
             *(port for x in program.regions for port in x.metadata.inputs),
             *ports.values(),
         ]
+        self.inputs = program.signature.arguments
         self._last: list[Any] | None = None
 
     def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
         own = replace(self._program.signature, state=self._program.signature.own_state)
+        for x, spec in zip(inputs, self.inputs, strict=False):
+            if x.shape != spec.shape:
+                raise InputError(
+                    f"{spec.name} was compiled for {spec.shape}, and is {tuple(x.shape)} in the "
+                    "model. Give the example_inputs that the compile had."
+                )
         self._last = self._program.run(
             own.fed_back(inputs, self._last),
             lambda x, levels: self._simulator(x.payload).run(levels),
@@ -80,6 +87,7 @@ class _File:
         self.metadata = next((x.metadata for x in program.npu_calls if x.metadata), None)
         self.outputs = [endpoint.port for endpoint in self._loaded.outputs]
         self.ports = [endpoint.port for endpoint in (*program.inputs, *program.outputs)]
+        self.inputs = [_spec(endpoint.port) for endpoint in self._loaded.inputs]
 
     def run(self, inputs: list[Tensor], signature: Signature) -> Sequence[Any]:
         arrays = list(map(as_array, inputs))
@@ -125,6 +133,7 @@ def validate(
         model,
         data,
         metadata,
+        runner.inputs,
         notes,
         example_inputs=example_inputs,
         labels=labels,
@@ -203,6 +212,11 @@ def validate(
             )
     figure = MetricFigure(mean_metric(scores)) if metric else None
     return Validation(_SIMULATOR, count, errors, blame, tuple(notes), figure)
+
+
+def _spec(port: Port) -> TensorSpec:
+    dtype = getattr(torch, port.dtype, None) if port.scale is None else torch.float32
+    return TensorSpec(port.name, port.shape, dtype)
 
 
 def _quant(port: Port | None) -> QParams | None:

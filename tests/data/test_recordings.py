@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from typer.testing import CliRunner
 from witness import sqnr
@@ -108,6 +109,14 @@ SAVED = {
     "times": with_column("Time (s)", "0.01"),
     "dates and a total": with_column("when", "2024-01-05 10:00") + "Total,1,2,3\n",
     "pandas": pd.DataFrame(READINGS).to_csv(),
+    "pandas, appended twice": "".join(
+        pd.DataFrame(rows).to_csv(index=False) for rows in (READINGS[:2], READINGS[2:])
+    ),
+    "pandas with statistics below": pd.concat(
+        [pd.DataFrame(READINGS), pd.DataFrame(READINGS).describe()]
+    ).to_csv(),
+    "a counter": pd.DataFrame(READINGS, columns=list("xyz")).to_csv(index_label="sample_idx"),
+    "rows that end in semicolons": BODY.replace("\n", ";\n"),
     "pandas without an index": pd.DataFrame(READINGS).to_csv(index=False),
 }
 
@@ -124,6 +133,8 @@ def test_a_table_gives_what_the_clean_one_gives(tmp_path, form):
     [
         (CLEAN.replace("0.125", ""), "line 3, y: the value is missing"),
         (CLEAN.replace("0.5,", "n/a,"), "line 2, x: 'n/a' is not a finite number"),
+        (CLEAN.replace("1234.5", ""), "line 2, z: the value is missing"),
+        (CLEAN.replace("7,", "#N/A,"), "line 4, x: '#N/A'"),
         (CLEAN.replace("8.5", "NaN"), "line 4, y: 'NaN'"),
         (CLEAN.replace("8.5", "8,5"), "line 4, has 4 values.*commas are decimal"),
         ("x;y;z\n1,234;2;3\n", "line 2, x: 1,234 could be 1.234 or 1234"),
@@ -256,6 +267,9 @@ def test_a_last_row_named_average_is_a_total_only_if_its_figures_are(tmp_path, l
         ("b a c", "b,0\na,1\nc,2"),
         ("b a c", ",clip,label\n0,/data/val/b.wav,0\n1,C:\\val\\a.wav,1\n2,c,2"),
         ("0030 0010 0020", "id,target\n30,0\n10,1\n20,2"),
+        ("2 0 1", ",ImageId,label\n0,2,0\n1,0,1\n2,1,2"),
+        ("30 10 20", "recording,label\n30,0\n10,1\n40,9\n20,2"),
+        ("b a c", "source,label\nb.mp3,0\na.mp3,1\nc.mp3,2"),
         ("y/1 x/1 x/2", "path,class\nset/y/1.wav,0\nset/x/1.wav,1\nset/x/2.wav,2"),
     ],
 )
@@ -267,6 +281,39 @@ def test_labels_follow_any_column_that_names_the_files(tmp_path, names, table):
     (labels := tmp_path / "truth.csv").write_text(table)
     frames, found = read(tmp_path / "clips", (1, 8), dtype=torch.int16, labels=labels)
     assert found == frames[:, 0].tolist() != [0, 1, 2]
+
+
+def test_an_id_that_repeats_may_be_the_label(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("id,category_id\n0,1\n1,0\n2,1")
+    assert read(np.zeros((3, 3)), (1, 3), labels=path)[1] == [1, 0, 1]
+    path.write_text("category_id,fold\n1,0\n0,0\n1,1")
+    with pytest.raises(InputError, match="any of category_id, fold"):
+        read(np.zeros((3, 3)), (1, 3), labels=path)
+
+
+def test_numbered_headings_above_whole_numbers_are_no_sample(tmp_path):
+    rows = [[120, -45, 980], [131, -40, 975], [118, -52, 990]]
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    assert read(tmp_path / "a.csv", (1, 3))[0].tolist() == rows
+
+
+def test_the_tables_of_a_folder_are_matched_by_their_headings(tmp_path):
+    table = pd.DataFrame(READINGS, columns=list("xyz"))
+    table.to_csv(tmp_path / "a.csv")
+    table[list("zxy")].rename(columns=str.upper).to_csv(tmp_path / "b.csv", index=False)
+    assert read(tmp_path, (1, 3))[0].tolist() == READINGS * 2
+    table[list("zxy")].rename(columns={"y": "w"}).to_csv(tmp_path / "b.csv", index=False)
+    with pytest.raises(InputError, match=r"b\.csv has the columns z, x, w, but .*a\.csv has x, y"):
+        read(tmp_path, (1, 3))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".txt"])
+def test_labels_and_a_plot_beside_a_table_are_no_samples(tmp_path, suffix):
+    (tmp_path / f"X_test{suffix}").write_text(CLEAN)
+    (tmp_path / f"y_test{suffix}").write_text("y\n0\n1\n1\n2\n")
+    if suffix == ".csv":
+        Image.new("RGB", (4, 4)).save(tmp_path / "plot.png")
+    assert read(tmp_path, (1, 3))[0].tolist() == READINGS
 
 
 def test_names_that_match_no_file_are_not_taken_in_order(tmp_path):

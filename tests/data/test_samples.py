@@ -58,6 +58,8 @@ LABELLED = {
     "batched pairs": lambda: [((x[None],), int(y)) for x, y in zip(X, Y, strict=True)],
     "stacked pair": lambda: (X, Y),
     "dict": lambda: {"image": X, "label": Y},
+    "dict with a list": lambda: {"image": X, "label": Y.tolist()},
+    "dict with names": lambda: {"data": A, "labels": Y, "names": np.array(["cat", "dog"])},
 }
 
 

@@ -56,6 +56,10 @@ def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
+def is_text(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "SU"
+
+
 def as_array(value: Any, where: str) -> np.ndarray:
     """A NumPy view of real numbers, with no copy where none is needed."""
     try:
@@ -76,6 +80,21 @@ def looks_like_labels(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim <= 1 and value.dtype.kind in "iu"
     return isinstance(value, numbers.Integral)
+
+
+def are_labels_for(inputs: Any, value: Any) -> bool:
+    """Whether the array `value` holds a class for each of the `inputs`: as a list, a column or
+    one-hot rows."""
+    if value.ndim != 2 or inputs.ndim < 2 or len(inputs) != len(value):
+        return looks_like_labels(value) and inputs.ndim > value.ndim
+    if value.shape[1] == 1:
+        return looks_like_labels(value[:, 0]) and inputs.shape != value.shape
+    return _is_one_hot(value) and not _is_one_hot(inputs)
+
+
+def _is_one_hot(array: Any) -> bool:
+    is_binary = array.ndim == 2 and ((array == 0) | (array == 1)).all()
+    return bool(is_binary and (array.sum(1) == 1).all())
 
 
 def split(item: Item, names: Sequence[str], notes: Notes) -> tuple[list[Any], Any]:
@@ -142,7 +161,7 @@ def _by_name(
             note(notes, f"The data's {', '.join(unused)} is not an input, and was not used.")
         return [parts[name] for name in wanted], label
 
-    keys = [key for key, part in parts.items() if _data_in(part)]
+    keys = [key for key, part in parts.items() if _data_in(part) and not is_text(part)]
     positional = all(re.fullmatch(r"arr_\d+", key) for key in keys)
     if positional and len(keys) == len(names) + 1 and label is None:
         return [parts[key] for key in keys[:-1]], parts[keys[-1]]

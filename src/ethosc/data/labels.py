@@ -33,22 +33,32 @@ class _Key:
 
     def rows_for(self, paths: Sequence[Path]) -> list[list[int]]:
         """For each file, the rows that name it. Where several do, the longest match wins."""
-        by_stem = defaultdict(list)
+        by_stem, converted = defaultdict(list), defaultdict(list)
         for row, cell in enumerate(self.cells):
             parts = _parts(cell)
             by_stem[parts[0]].append((row, parts))
+            if not self.column.is_numeric and "." in parts[0]:
+                # The table may name the originals, such as 7.heic for 7.png.
+                parts = _parts(cell.rpartition(".")[0])
+                converted[parts[0]].append((row, parts))
         found = []
         for parts in (_parts(str(path.absolute())) for path in paths):
-            shared = {row: _shared_length(parts, x) for row, x in by_stem[parts[0]]}
+            named = by_stem[parts[0]] or converted[parts[0]]
+            shared = {row: _shared_length(parts, x) for row, x in named}
             found.append([row for row, count in shared.items() if count == max(shared.values())])
         return found
+
+    @property
+    def counts_rows(self) -> bool:
+        numbers = (range(first, first + len(self.cells)) for first in (0, 1))
+        return any(self.cells == list(map(str, each)) for each in numbers)
 
     def must_match(self, paths: Sequence[Path], matched: bool) -> bool:
         """Whether the labels may not be taken in order, if this does not name all files."""
         headings, count = self.column.headings, len(self.cells)
         if any(map(_FILE_HEADING.fullmatch, headings)) or self.cells[0].lower().endswith(SUFFIXES):
             return True
-        if any(self.cells == list(map(str, range(first, first + count))) for first in (0, 1)):
+        if self.counts_rows:
             return False
         is_key = any(map(_KEY_HEADING.fullmatch, headings))
         if len(paths) == 1 or not (is_key or len(set(self.cells)) == count):
@@ -80,17 +90,21 @@ class Labels:
 
     def require_used(self, total: int) -> None:
         if self._rows is None and len(self.values) > total:
-            raise InputError(f"there are {len(self.values)} labels for {total} samples")
+            is_headed = len(self.values) == total + 1 and not self.values[0].any()
+            hint = ". If the first 0 is the heading that pandas writes, remove it" * is_headed
+            raise InputError(f"there are {len(self.values)} labels for {total} samples{hint}")
 
     def _rows_by_name(self, paths: Sequence[Path]) -> list[int] | None:
-        matches = [(key, key.rows_for(paths)) for key in self.keys]
-        matches.sort(
-            key=lambda pair: (pair[0].column.is_numeric, not _is_named_key(pair[0].column))
+        keys = sorted(
+            self.keys,
+            key=lambda x: (x.column.is_numeric, x.counts_rows, not _is_named_key(x.column)),
         )
+        matches = [(key, key.rows_for(paths)) for key in keys]
         for key, rows in matches:
             found = [each[0] for each in rows if len(each) == 1]
             # Row numbers may match numbered files by chance, so they must match one for one.
-            is_named = not key.column.is_numeric or (_is_named_key(key.column) and len(paths) > 1)
+            is_id = len(paths) > 1 and (_is_named_key(key.column) or not key.counts_rows)
+            is_named = is_id or not key.column.is_numeric
             is_complete = is_named or len(key.cells) == len(paths)
             if len(set(found)) == len(paths) and is_complete:
                 return found
@@ -121,7 +135,11 @@ def open_labels(labels: Any, notes: Notes) -> Labels | None:
         raise InputError(f"{error}. {_CLASSES}") from None
     tables.note_skipped(table, notes)
     columns = [x for x in table.columns if tables.is_label(x)]
-    columns = columns or [x for x in table.columns if x.is_numeric and not _is_key(x)]
+    numeric = [x for x in table.columns if x.is_numeric]
+    unnamed = [x for x in numeric if not _is_key(x)]
+    # An id that repeats, such as category_id, names no file and may be the label.
+    repeating = [x for x in numeric if len(set(x.first_cells)) < len(x.first_cells)]
+    columns = columns or [x for x in numeric if x in unnamed or x in repeating]
     if not (columns := [x for x in columns if x.is_numeric] or columns):
         names = ", ".join(x.name for x in table.columns[:8])
         raise InputError(f"{path} has no column of labels, only {names}. {_CLASSES}")
@@ -131,7 +149,7 @@ def open_labels(labels: Any, notes: Notes) -> Labels | None:
     if len(columns) > 1 and table.count > 1:
         names = ", ".join(x.name for x in columns[:8])
         raise InputError(f"any of {names} in {path} could be the labels. Head just one label.")
-    others = [x for x in table.columns if not x.is_numeric or (_is_key(x) and x not in columns)]
+    others = [x for x in table.columns if x not in columns]
     keys = [_Key(x, [row.at(x.index) for row in table.rows()]) for x in others]
     return Labels(table.numbers(columns).ravel(), keys)
 

@@ -43,7 +43,8 @@ class Normalisation:
                 raise InputError(
                     f"{name} is {max(values):g}, but it applies to pixels from 0 to 1. Divide mean "
                     "and std by 255: a model that takes 0 to 1 needs mean 0 and std 1, and one "
-                    "that takes 0 to 255 needs mean 0 and std 1/255."
+                    "that takes 0 to 255 needs mean 0 and std 1/255. If the data is not pixels, "
+                    "normalise it yourself."
                 )
 
     def apply(self, values: np.ndarray, spec: TensorSpec) -> np.ndarray:

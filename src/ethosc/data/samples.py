@@ -167,9 +167,12 @@ class SampleReader:
     ) -> Iterator[tuple[Item, list[Any], Any]]:
         """Each item, with a value for each input and its label. A long sound comes in parts."""
         first: Sound | None = None
+        first_table: TextTable | None = None
         for item in self._opened(len(specs)):
             if isinstance(item.value, TextTable):
-                yield item, *tables.samples(item.value, specs, batched, self._notes)
+                first_table = first_table or item.value
+                table = tables.ordered_like(first_table, item.value)
+                yield item, *tables.samples(table, specs, batched, self._notes)
             elif isinstance(sound := item.value, Sound):
                 first = first or sound
                 if sound.rate != first.rate and not self._sample_rate:
@@ -208,6 +211,8 @@ def _label_per_row(label: Any, rows: InputRows, notes: Notes) -> np.ndarray | No
     """Calibration needs no labels, so those of another form, such as boxes, are only noted."""
     if label is None:
         return None
+    if isinstance(label, list) and all(isinstance(x, numbers.Real) for x in label):
+        label = np.array(label)
     is_text = isinstance(label, np.ndarray) and label.dtype.kind not in "biuf"
     if (is_array(label) and not is_text) or isinstance(label, numbers.Real):
         array = as_array(label, "a label")

@@ -13,12 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from ethosc.data import audio, images, tables, text_tables, torch_files
 from ethosc.data.items import (
-    LABEL_KEYS,
     DataFile,
     Item,
     ItemKind,
+    are_labels_for,
     is_array,
-    looks_like_labels,
 )
 from ethosc.errors import InputError
 from ethosc.formats import arrays
@@ -51,6 +50,10 @@ _KINDS = {
     "sounds": audio.SUFFIXES,
     "tables": tables.SUFFIXES,
 }
+_LABELS_FILE = re.compile(
+    r"((train|test|val)[_-])?(y|labels?)([_-]?(train|test|val))?\.(npy|pt|csv|tsv|txt)",
+    re.IGNORECASE,
+)
 _FORMS = "a .npy, .npz, .pt, .wav or .csv file, an image, or a folder of those"
 
 
@@ -136,15 +139,12 @@ def _is_one_item(value: Any, input_count: int) -> bool:
         return False
     if input_count > 1:
         return any(map(is_array, value))  # One array cannot be a sample of several inputs.
-    if len(value) != 2 or not all(map(is_array, value)):
-        return False
-    return looks_like_labels(value[1]) and value[0].ndim > value[1].ndim
+    return len(value) == 2 and all(map(is_array, value)) and are_labels_for(*value)
 
 
 def _files_in(folder: Path, notes: Notes) -> list[Path]:
     paths = sorted(_walk(folder), key=_natural_order)
-    labels = {f"{key}{suffix}" for key in LABEL_KEYS for suffix in (".npy", *tables.SUFFIXES)}
-    data = [path for path in paths if path.name.lower() not in labels]
+    data = [path for path in paths if not _LABELS_FILE.fullmatch(path.name)]
     files = _commonest_kind(folder, data)
     chosen = set(files)
     strays = [path.name for path in paths if path not in chosen]
@@ -158,8 +158,15 @@ def _commonest_kind(folder: Path, paths: list[Path]) -> list[Path]:
     kinds = {kind: [x for x in paths if x.suffix.lower() in ends] for kind, ends in _KINDS.items()}
     # Tables often only describe the rest, with one for each file and an index. So they count less.
     votes = {kind: len(files) / (2.5 if kind == "tables" else 1) for kind, files in kinds.items()}
+    # Text beside other data is more often a README or a licence, so it is the last resort.
+    texts = [path for path in paths if path.suffix.lower() == ".txt"]
+    if len(kinds["images"]) == 1 and sum(map(len, kinds.values())) > 1:
+        # One picture is too little to be the data, so beside other files it is a plot or a cover.
+        votes["images"] = 0
     first, second = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
     if not votes[first]:
+        if texts:
+            return texts
         raise InputError(f"{folder} holds no .npy, .npz, .pt, .wav, .csv or image file")
     if votes[first] == votes[second] and second != "tables":
         raise InputError(

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ _POSITION = re.compile(
 )
 # These may also name a reading, such as a temperature or a reaction time.
 _PERHAPS_POSITION = re.compile(
-    rf"(t|ts|n|ms|sample|frame|step|seq|epoch|millis|micros|ticks?){_UNIT}|.*(time|elapsed).*"
+    rf"(t|ts|n|m?s|secs?|step|seq|epoch|millis|micros|ticks?){_UNIT}|.*(time|elapsed).*"
+    r"|(sample|frame|row)?[ _]?(idx|index|no|nr|num|number|counter)?\.?"
 )
 
 
@@ -56,6 +58,27 @@ def readings(table: TextTable) -> list[TextColumn]:
             "If one of them holds readings, give it another heading."
         )
     return found
+
+
+def ordered_like(first: TextTable, table: TextTable) -> TextTable:
+    """`table`, with its readings in the order in which the `first` table of the data has them."""
+    wanted, found = (
+        {x.name.lower(): x for x in each.columns if x.headings and _is_reading(x)}
+        for each in (first, table)
+    )
+    if [name for name in wanted if name in found] == [name for name in found if name in wanted]:
+        return table
+    if found.keys() != wanted.keys():
+        raise InputError(
+            f"{table.where} has the columns {', '.join(found)}, but {first.where} has "
+            f"{', '.join(wanted)}. Give all tables the same headings."
+        )
+    others = [x for x in table.columns if x not in found.values()]
+    return replace(table, columns=[*map(found.__getitem__, wanted), *others])
+
+
+def _is_reading(column: TextColumn) -> bool:
+    return column.is_numeric and not is_label(column) and not is_position(column)
 
 
 def note_skipped(table: TextTable, notes: Notes) -> None:

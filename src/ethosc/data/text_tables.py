@@ -25,7 +25,12 @@ from ethosc.text import decoded
 MAX_BYTES = GIB // 8
 # The layout is judged on this many rows at each end, or on fewer if they hold this many cells.
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200, 100_000
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean)([: ].*)?", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(grand )?(totals?|sum|summe|gesamt|average|mean|median|min|max|std|count|\d+%)([: ].*)?",
+    re.IGNORECASE,
+)
+# Excel writes an error as #N/A or #DIV/0!, which is a missing value and no comment.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 # A row as print() writes a list, a tuple or an array.
 _BRACKETED = re.compile(r"\s*(?:array|tensor)?[\[(][\[(\s]*([^\[\]()]*?)[\s,]*[\])][\])\s,]*")
 _DECORATED = re.compile(r"\D*\d+[.,]\d+\D*")
@@ -91,7 +96,7 @@ def parse(text: str, where: str) -> TextTable:
     content = text.removeprefix("\ufeff").removesuffix("\x1a").encode(errors="replace")
 
     def uncommented() -> Iterator[TextRow]:
-        return (x for x in _rows(content, separator, where) if not x.cells[0].startswith("#"))
+        return (x for x in _rows(content, separator, where) if not _COMMENT.match(x.cells[0]))
 
     sample = _first(row for row in uncommented() if any(map(numerals.is_number, row.cells)))
     if not sample:
@@ -112,7 +117,11 @@ def parse(text: str, where: str) -> TextTable:
         raise NoNumbers(f"{where} has no column of numbers")
     start = data[_heads_with_numbers(data, numeric)].line
     top = list(itertools.takewhile(lambda x: x.line < start, _rows(content, separator, where)))
-    above = [x for x in top if not x.cells[0].startswith("#")]
+    above = [x for x in top if not _COMMENT.match(x.cells[0])]
+    if any(not numbers_in(x) and x.at(numeric[-1]) for x in above):
+        # Below the headings, a short row of numbers has a missing value, and is no title.
+        while 2 * numbers_in(above[-1]) >= len(numeric) and not is_data(above[-1]):
+            start = above.pop().line
     # NumPy writes its header as a comment.
     remarks = [TextRow(x.line, [x.cells[0].lstrip("# "), *x.cells[1:]]) for x in top]
     if separator == " ":
@@ -121,11 +130,13 @@ def parse(text: str, where: str) -> TextTable:
     width = max([width, *(len(x.cells) for x in headings)])
     # Headings that are numbers could have been a sample, so the user is told of those too.
     skipped = [x.line for x in above if x not in headings or is_data(x)]
-    repeated = [x.cells for x in headings]
+    # Among whole numbers, a row that is the same as numbered headings may well be data.
+    are_whole = all(_is_whole(x, numeric) for x in data)
+    repeated = [x.cells for x in headings if not (are_whole and is_data(x))]
 
     def body(end: float = math.inf) -> Iterator[TextRow]:
         rows = (x for x in uncommented() if start <= x.line < end)
-        return (x for x in rows if x.cells not in repeated or is_data(x))
+        return (x for x in rows if x.cells not in repeated)
 
     count, tail = 0, deque[TextRow](maxlen=len(sample) + 10)
     for row in body():
@@ -192,6 +203,8 @@ def _separator(text: str) -> str:
     """A comma or a space may be part of a value, so either must leave more numbers than none."""
     lines = [x for x in text[: 1 << 19].splitlines() if re.match(r"[^#\d]*\d", x)]
     lines = [_unbracketed(x).strip(" ") for x in lines[:_SAMPLE_ROWS]]
+    # A semicolon at the end of a row separates nothing.
+    lines = [line.rstrip(";") for line in lines]
     for mark in "\t;|":
         if 2 * sum(mark in line for line in lines) > len(lines):
             return mark
@@ -208,6 +221,8 @@ def _rows(content: bytes, separator: str, where: str) -> Iterator[TextRow]:
     """Those that are not empty."""
     lines = map(_unbracketed, io.TextIOWrapper(io.BytesIO(content), "utf-8"))
     stripped = map(str.strip, lines) if separator == " " else lines
+    if separator != ";":
+        stripped = (line.replace(";\n", "\n").removesuffix(";") for line in stripped)
     reader, line = csv.reader(stripped, delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:
@@ -245,20 +260,22 @@ def _heads_with_numbers(rows: Sequence[TextRow], numeric: Sequence[int]) -> bool
     def rises(row: TextRow) -> bool:
         return all(a < b for a, b in itertools.pairwise(values(row)))
 
-    def is_whole(row: TextRow) -> bool:
-        return not any("." in cell or "," in cell for cell in map(row.at, numeric))
-
-    if len(rows) < 2 or not rises(first := rows[0]):
+    first, others = rows[0], [row for row in rows if row.cells != rows[0].cells]
+    if not others or not rises(first):
         return False
-    count, others = len(values(first)), rows[1:]
+    count = len(values(first))
     is_counted = values(first) == list(range(count))
     if count < len(numeric):
         # The corner above the row numbers or the labels is empty, or holds a word.
         return is_counted or (count > 2 and not all(map(rises, others)))
-    if count > 1 and is_whole(first) and not any(map(is_whole, others)):
+    if count > 1 and _is_whole(first, numeric) and not any(_is_whole(x, numeric) for x in others):
         return is_counted or not all(map(rises, others))
     # By chance, one row in 720 of six values rises.
-    return (count >= 6 or (is_counted and count >= 4)) and 2 * sum(map(rises, others)) < len(others)
+    return (count >= 6 or (is_counted and count >= 3)) and 2 * sum(map(rises, others)) < len(others)
+
+
+def _is_whole(row: TextRow, numeric: Sequence[int]) -> bool:
+    return not any("." in cell or "," in cell for cell in map(row.at, numeric))
 
 
 def _is_footer(
@@ -274,7 +291,7 @@ def _is_footer(
     if not _TOTAL.fullmatch(row.cells[0]):
         return False
     words = [x.cells[0] for x in first if x.line < row.line and x.cells[0][:1].isalpha()]
-    if not words:
+    if not first[0].cells[0][:1].isalpha() and all(map(_TOTAL.fullmatch, words)):
         return True
     if row.cells[0] in words:
         return False

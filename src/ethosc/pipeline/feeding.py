@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -21,7 +21,14 @@ from ethosc.formats.metadata import Metadata
 from ethosc.graph.camera import with_input_format
 from ethosc.graph.gaps import gaps_in, with_gaps_filled
 from ethosc.graph.model import Call
-from ethosc.graph.signature import InputFormat, Signature, Split
+from ethosc.graph.signature import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    InputFormat,
+    Signature,
+    Split,
+    TensorSpec,
+)
 from ethosc.graph.split import find_split, split_values, with_splits
 from ethosc.importers import Source, import_model
 from ethosc.messages import Notes
@@ -151,6 +158,7 @@ def reopened(
     model: Any,
     data: Any,
     metadata: Metadata | None,
+    taken: Sequence[TensorSpec],
     notes: Notes,
     *,
     example_inputs: Any,
@@ -160,7 +168,8 @@ def reopened(
 ) -> tuple[Source, Signature, Iterator[Sample]]:
     """The model and its samples, prepared as they were for the compile that wrote `metadata`.
 
-    `as_camera_gives` needs the signature that is returned to make the compiled file's inputs.
+    `as_camera_gives` needs the signature that is returned to make the inputs that are `taken` by
+    the compiled file.
     """
     given = InputFormat()
     if metadata:
@@ -173,7 +182,25 @@ def reopened(
     if own := Normalisation.of(mean, std):
         read_as = replace(given, pixels=None, normalisation=(own.mean, own.std))
     reader = reader_for(data, read_as, notes, labels)
-    source = import_model(model, example_inputs, reader, notes, metadata.end_at if metadata else ())
+    # Data that cannot be read is reported here, and not taken for a lack of shapes.
+    reader.first(len(taken))
+    end_at = metadata.end_at if metadata else ()
+    ties: dict[Any, Any] = {
+        x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None
+    }
+
+    def imported(example: Any) -> _Imported:
+        said: Notes = []
+        source = import_model(model, example, reader, said, end_at)
+        adapted = with_input_format(source.model, source.signature.with_state(ties), given)
+        return _Imported(source, adapted, said)
+
+    source, adapted, said = (
+        _with_shapes_of(taken, metadata, imported)
+        if example_inputs is None
+        else imported(example_inputs)
+    )
+    notes += said
     if metadata is None:
         return source, source.signature, samples_for(source, reader, {})
     splits = [Split(*each) for each in metadata.splits]
@@ -182,18 +209,54 @@ def reopened(
         if not shapes or shapes[0][axis : axis + 1] != (sum(sizes),):
             raise InputError("the file's outputs are not parts of the model's: is it this model's?")
     source = _split(source, splits)
-    ties: dict[Any, Any] = {x.input: x.output for x in metadata.state if x.initial is None}
-    # Arrays may be normalised already. Pictures and sounds cannot be.
     if metadata.normalisation and not reader.normalisation:
         first = reader.first(len(source.signature.arguments))
-        if first and isinstance(first.value, Image.Image | Sound):
+        if first and (first.is_recording or isinstance(first.value, Image.Image)):
             reader.normalisation = Normalisation(*metadata.normalisation)
-    taken = with_input_format(source.model, source.signature.with_state(ties), given)
+        else:
+            notes.append(
+                "The compile was given mean and std. Arrays may be normalised already, so these "
+                "were taken as they are. If they are not, give mean and std again."
+            )
     signature = replace(
-        source.signature, input_format=given, images=taken.images, channel_axes=taken.channel_axes,
-        nhwc_outputs=metadata.nhwc_outputs, nchw_outputs=metadata.nchw_outputs,
+        source.signature, input_format=given, images=adapted.images,
+        channel_axes=adapted.channel_axes, nhwc_outputs=metadata.nhwc_outputs,
+        nchw_outputs=metadata.nchw_outputs,
     )  # fmt: skip
     return source, signature, samples_for(source, reader, ties)
+
+
+class _Imported(NamedTuple):
+    source: Source
+    adapted: Signature
+    """With the inputs as the compiled file takes them."""
+    notes: Notes
+
+
+def _with_shapes_of(
+    taken: Sequence[TensorSpec], metadata: Metadata | None, imported: Callable[[Any], _Imported]
+) -> _Imported:
+    """Imports the model as `compile` would. If its shapes are open, the data may suggest others
+    than the compiled file has, or none. The model is then imported with those of the file."""
+    zeros = [torch.zeros(spec.shape, dtype=spec.dtype) for spec in taken]
+    for index, x in enumerate(zeros):
+        if metadata and index in metadata.images and x.ndim == 4:
+            order = CHANNELS_FIRST if metadata.nhwc else CHANNELS_LAST if metadata.nchw else None
+            zeros[index] = x.float().permute(*order or range(4)).contiguous()
+    attempts: list[_Imported | InputError] = []
+    for example in None, tuple(zeros):
+        try:
+            attempts.append(found := imported(example))
+        except InputError as error:
+            attempts.append(error)
+            continue
+        shapes = [spec.shape for spec in found.adapted.arguments]
+        # A .tflite lacks the inputs that the model never reads.
+        if shapes == [spec.shape for spec in taken] or len(shapes) != len(taken):
+            return found
+    if isinstance(attempts[0], InputError):
+        raise attempts[0]
+    return attempts[0]
 
 
 def described(signature: Signature) -> dict[str, Any]:

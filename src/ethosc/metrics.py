@@ -100,20 +100,28 @@ def columns_of(shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     return {f"column {i}": np.indices(shape)[axis] == i for i in range(shape[axis])}
 
 
-def faint_slice(power: np.ndarray, parts: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
-    """The positions along one axis whose values are all `GAP` times smaller than the others'.
+def faint_slice(
+    power: np.ndarray, parts: Iterable[np.ndarray], *, has_zeros: bool
+) -> dict[str, np.ndarray]:
+    """The positions along one axis whose values are `GAP` times smaller than the largest, and which
+    a clear step sets apart from the others. `power` is each element's, summed over the samples.
 
-    `power` is each element's, summed over the samples. A few positions that happen to be near zero
-    are no slice, and neither is one that the `parts` of a concatenation already set apart.
+    It is no slice if the `parts` of a concatenation already set it apart. A few positions need a
+    step of the whole `GAP`. If the output `has_zeros`, as after a ReLU, they are only nearly dead.
     """
-    best, found = float(GAP**2), {}
+    best, found = 0.0, {}
     for axis, size in enumerate(() if columns_of(power.shape) else power.shape):
         each = power.sum(tuple(other for other in range(power.ndim) if other != axis))
-        ranked = np.sort(each[each > 0])[(size - 1) // MAX_COLUMNS :]
-        if len(gaps := ranked[1:] / ranked[:-1]) and gaps.max() > best:
+        ranked = np.sort(each[each > 0])
+        gaps, depths = ranked[1:] / ranked[:-1], ranked[-1:] / ranked[:-1]
+        is_lone = (gaps > GAP**2) & (depths < 10 ** (MAX_DB / 10)) & (not has_zeros)
+        is_group = (gaps > GAP) & (depths > GAP**2)
+        gaps *= np.where(np.arange(len(gaps)) < (size - 1) // MAX_COLUMNS, is_lone, is_group)
+        if gaps.max(initial=0) > best:
             best, faint = gaps.max(), (each > 0) & (each <= ranked[gaps.argmax()])
             mask = np.broadcast_to(faint.reshape(-1, *[1] * (power.ndim - 1 - axis)), power.shape)
-            found = {f"the {faint.sum()} faint positions along axis {axis}": mask}
+            plural = "s" if faint.sum() > 1 else ""
+            found = {f"the {faint.sum()} faint position{plural} along axis {axis}": mask}
     masks = list(parts)
     return {
         name: faint
@@ -171,6 +179,7 @@ class Meter:
         above, missed = want[want > 0], error[want > 0]
         self._add(positive=np.vdot(above, above), positive_noise=np.vdot(missed, missed))
         self._add(power=np.vdot(have, have), product=np.vdot(want, have), elements=want.size)
+        self._add(zeros=want.size - np.count_nonzero(want))
         if self.limits:
             self._add(clipped=np.count_nonzero((want < self.limits[0]) | (want > self.limits[1])))
         if not self._is_real:
@@ -224,7 +233,9 @@ class Meter:
         is_plain = not self.is_state and "" not in self.probabilities
         in_detail = is_plain and len(signal) >= MIN_SAMPLES
         power = np.asarray(self._spread + len(signal) * self._mean**2)
-        masks = {**self.parts, **(faint_slice(power, self.parts.values()) if in_detail else {})}
+        masks = dict(self.parts)
+        if in_detail:
+            masks |= faint_slice(power, self.parts.values(), has_zeros=bool(self._sums["zeros"]))
         lengths = math.sqrt(signal.sum() * self._sums["power"])
         error = replace(
             error,

@@ -237,7 +237,7 @@ def _estimated_blame(
     names = {spec.name for spec in (*signature.inputs, *signature.outputs) if spec.is_float}
     model = saturate(fold(source.model), signature, {x: ranges[x] for x in ranges if x in names})
     kept = list(played(model.run, signature, samples))
-    statistics = Statistics(model, kept)
+    statistics = Statistics(model, kept, signature.state)
     stored = {port.name: quant for port in ports if (quant := _quant(port))}
     is_wide = all(quant.dtype is INT16 for quant in stored.values())
     edges = {

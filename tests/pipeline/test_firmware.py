@@ -83,3 +83,19 @@ def test_nhwc_outputs_leave_state_as_its_input_is():
 def test_nhwc_needs_an_output_of_four_axes():
     with pytest.raises(ethosc.Error, match="no output of four axes"):
         convolved(torch.flatten, output_layout="nhwc")
+
+
+def test_a_state_that_the_application_only_copies_may_be_int16():
+    class Smoothed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.zeros(1, 8))
+
+        def forward(self, x):
+            return x - self.level.copy_(0.998 * self.level + 0.002 * x)
+
+    torch.manual_seed(0)
+    frames = list(torch.randn(40, 1, 8) + 2)
+    report = ethosc.compile(Smoothed(), frames, board=GROVE, io="int8").report
+    assert [port.dtype for port in report.inputs] == ["int8", "int16"]
+    assert not any("takes no int16" in text for text in report.warnings)

@@ -51,6 +51,21 @@ def test_a_faint_slice_is_found_from_the_values_where_no_join_shows_it():
     assert error.sqnr_db > 35
 
 
+@pytest.mark.parametrize(
+    ("sizes", "count"), [([640] * 24 + [1], 1), ([100] * 8 + [10] * 8 + [1] * 9, 9)]
+)
+def test_one_faint_column_is_found_and_so_is_the_least_of_three_groups(sizes, count):
+    values = np.random.default_rng(0).random((8, 1, 30, 25)) * sizes
+    (faint,) = measured(values, max(sizes) / 255).parts
+    assert f"{count} faint position" in faint.name
+    assert faint.sqnr_db < 15
+
+
+def test_a_nearly_dead_channel_is_no_slice():
+    values = np.random.default_rng(0).normal(size=(8, 1, 30, 25)) * ([640] * 24 + [1])
+    assert not measured(values.clip(0), 8.0).parts
+
+
 def test_small_positive_logits_are_judged_beside_large_negative_ones():
     values = np.random.default_rng(0).normal(size=(8, 400))
     error = measured(np.where(values < 0, 900 * values, values), 12.0)

@@ -39,6 +39,20 @@ def test_a_marker_is_dropped_and_the_rare_events_beside_it_are_kept(marker):
     assert {7, 70, 170} & set(data.held_out)
 
 
+def test_a_common_marker_is_dropped_however_often_it_comes():
+    samples = noise(100)
+    samples[::5, 0, 3] = -9999
+    assert drawn(samples).outliers.dropped == tuple(range(0, 100, 5))
+
+
+def test_a_spike_in_whole_numbers_is_an_event():
+    samples = (3 * noise(200)).round()
+    samples[[7, 70, 170], 0, 3] = torch.tensor([412.0, 655, 870])
+    samples[9, 0, 3] = -999
+    outliers = drawn(samples).outliers
+    assert (outliers.kept, outliers.dropped) == ((7, 70, 170), (9,))
+
+
 def test_a_sample_that_int16_could_not_hold_is_dropped():
     samples = noise(40)
     samples[9] *= 1e6

@@ -61,6 +61,15 @@ def test_more_time_buys_more_accuracy_and_every_budget_is_kept():
         ethosc.compile(model, samples, time_budget=1e-6)
 
 
+def test_a_time_budget_keeps_to_the_precision_that_was_asked_for():
+    model, samples, _ = mlp(32)
+    plain, in_time = (
+        ethosc.compile(model, samples, precision="int8", time_budget=x) for x in (None, "1ms")
+    )
+    assert {port.dtype for port in (*in_time.report.inputs, *in_time.report.outputs)} == {"int8"}
+    assert in_time.report.errors[0].sqnr_db < plain.report.errors[0].sqnr_db + 3
+
+
 def largest_error(wanted, got):
     return -np.abs(wanted[0] - got[0]).max()
 

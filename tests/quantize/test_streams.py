@@ -44,6 +44,16 @@ def test_a_slow_state_is_played_until_it_has_its_final_value():
     assert not stream.unsettled
 
 
+def test_neither_an_offset_nor_a_large_neighbour_hides_a_drift():
+    def step(x, state):
+        rate = torch.tensor([0.5] * 16 + [0.02] * 16)
+        return x - state, state + rate * (x * (1 + 200 * rate.round(decimals=1)) - state)
+
+    with streamed(step, [(x / 50 + 5, ZERO + 4.5) for x in FRAMES[:10]]) as stream:
+        last = stream.data.samples(stream.data.used[-1])[1]
+    assert last[0, 16:].mean() == pytest.approx(5, abs=0.03)
+
+
 def test_a_state_that_forgets_quickly_is_hardly_played_on():
     with streamed(lambda x, old: (x + old, x), [(x, ZERO) for x in FRAMES[:50]]) as stream:
         assert len(stream.data.used) <= 52

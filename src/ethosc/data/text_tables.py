@@ -220,7 +220,7 @@ def _separator(text: str) -> str:
 def _rows(content: bytes, separator: str, where: str) -> Iterator[TextRow]:
     """Those that are not empty."""
     lines = map(_unbracketed, io.TextIOWrapper(io.BytesIO(content), "utf-8"))
-    stripped = map(str.strip, lines) if separator == " " else lines
+    stripped: Iterator[str] = map(str.strip, lines) if separator == " " else lines
     if separator != ";":
         stripped = (line.replace(";\n", "\n").removesuffix(";") for line in stripped)
     reader, line = csv.reader(stripped, delimiter=separator, skipinitialspace=True), 0

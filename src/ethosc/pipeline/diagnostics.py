@@ -87,7 +87,7 @@ def calibration_warnings(
     elif not is_stream:
         inputs = (x for x in statistics.structure.model.inputs if x.group is None)
         for call in (x for x in inputs if x in statistics.histograms):
-            if statistics.histograms[call].has_rare_peaks:
+            if statistics.histograms[call].has_rare_peaks(2):
                 yield (
                     f"Only a few calibration samples reach half of the range of {call.name}. "
                     "Others like them may go further, and be clipped. Give more such samples, or "
@@ -139,8 +139,8 @@ def blind_spots(errors: Sequence[OutputError]) -> Iterator[str]:
         elif error.is_dormant:
             yield (
                 f"{error.name} is a probability that stayed under {DORMANT:g} on the samples that "
-                "were judged. It can still reach 1, but its error on the events that it detects "
-                "was not measured. Add some of those to the calibration data."
+                "were judged. Its range reaches 1, but the events that it detects were not "
+                "measured, and earlier layers may clip them. Add some to the calibration data."
             )
 
 

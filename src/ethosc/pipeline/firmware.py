@@ -33,8 +33,10 @@ def warnings(
             )
         return
     metadata = delegates[0].metadata
+    # The application only copies the model's own state, so its type does not matter.
+    copied = {name for x in metadata.state if x.initial for name in (x.input, x.output)}
     for port in (*metadata.inputs, *metadata.outputs):
-        if firmware.types and port.dtype not in firmware.types:
+        if firmware.types and port.dtype not in firmware.types and port.name not in copied:
             remedy = "Pass --io int8" if port.scale else "Keep indices out of the model's edges"
             yield f"{firmware.name} takes no {port.dtype}, and {port.name} is that. {remedy}."
     if firmware.writes_pixels:

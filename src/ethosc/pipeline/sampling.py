@@ -11,7 +11,7 @@ import torch
 from ethosc.data.spool import Spool
 from ethosc.graph.camera import as_camera_gives
 from ethosc.graph.model import Model
-from ethosc.graph.saturation import Ranges, clamped, ranges_of
+from ethosc.graph.saturation import Ranges, Saturation, clamped, ranges_of
 from ethosc.graph.signature import Signature
 from ethosc.graph.structure import Structure
 from ethosc.importers import Source
@@ -57,7 +57,10 @@ def draw_samples(
     def run(inputs: Inputs) -> list[Any]:
         return model.run(as_camera_gives(inputs, signature))
 
-    return play(run, signature, data, spools[1], runs, settle=config.calibrates(model))
+    bounded = {i for i, x in enumerate(model.inputs) if isinstance(x.group, Saturation)}
+    return play(
+        run, signature, data, spools[1], runs, settle=config.calibrates(model), stated=bounded
+    )
 
 
 def examples(

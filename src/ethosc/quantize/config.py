@@ -42,7 +42,7 @@ class QuantConfig:
     @property
     def searches(self) -> bool:
         """Whether tensors may become int16 that the user has not set so."""
-        return self.precision is None or self.has_goal or self.time_budget is not None
+        return self.precision is None or self.has_goal
 
     def calibrates(self, model: Model) -> bool:
         return not model.is_quantized if self.calibrate is None else self.calibrate

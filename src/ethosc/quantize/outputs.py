@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten, map_leaves
-from ethosc.graph.signature import Signature
+from ethosc.graph.signature import Signature, State
 from ethosc.graph.traits import Trait
 from ethosc.ir import postorder
 from ethosc.metrics import MAX_COLUMNS, Meter
 
-_PROBABILITIES = (aten.sigmoid.default, aten.hardsigmoid.default, aten.softmax.int)
+PROBABILITIES = (aten.sigmoid.default, aten.hardsigmoid.default, aten.softmax.int)
+AVERAGES = (aten.mean.dim, aten.avg_pool1d.default, aten.avg_pool2d.default)
 
 
 @dataclass(frozen=True)
@@ -41,23 +42,61 @@ def slices_of_results(model: Model, signature: Signature) -> list[Slices]:
     """A state matters only through the other outputs, so beside those it is judged as a whole."""
     count, states = len(signature.results), {tie.output for tie in signature.state}
     fed_back = states if not states.issuperset(range(count)) else set()
-    return [WHOLE if i in fed_back else slices_of(x) for i, x in enumerate(model.outputs[:count])]
+    following = states_of(model, signature.state)
+    return [
+        WHOLE if index in fed_back else slices_of(x, following)
+        for index, x in enumerate(model.outputs[:count])
+    ]
 
 
-def slices_of(output: Any) -> Slices:
+def states_of(model: Model, state: Iterable[State]) -> dict[Call, Call]:
+    """For each input that is a state, the call that gives its next value."""
+    pairs = ((model.inputs[tie.input], model.outputs[tie.output]) for tie in state)
+    return {old: new for old, new in pairs if isinstance(new, Call)}
+
+
+def mix_of_probabilities(output: Call, states: Mapping[Call, Call]) -> list[Call]:
+    """If the output is computed from probabilities alone, perhaps through a state: those
+    probabilities and every step after them, in order. Otherwise the list is empty."""
+
+    def read(call: Call) -> list[Call]:
+        return [] if call.op in PROBABILITIES or call.has(Trait.WEIGHTED) else call.inputs
+
+    ends = [output]
+    while True:
+        calls = postorder(ends, read)
+        if not (updates := [states[x] for x in calls if x in states and states[x] not in calls]):
+            break
+        ends += updates
+    sources = (call for call in calls if not read(call))
+    return calls if all(x.op in PROBABILITIES or x in states for x in sources) else []
+
+
+def _averages(call: Call) -> bool:
+    """Whether the call pools or weighs its inputs, with no constant outside 0 to 1."""
+    if call.op in (aten.add.Tensor, aten.mul.Tensor):
+        constants = [torch.as_tensor(x) for x in call.args if not isinstance(x, Call)]
+        return all(call.op is aten.mul.Tensor and 0 <= x.min() <= x.max() <= 1 for x in constants)
+    pools = call.op in (aten.sum.dim_IntList, *AVERAGES) or call.has(Trait.SELECTS)
+    return pools or _only_moves(call)
+
+
+def slices_of(output: Any, states: Mapping[Call, Call] | None = None) -> Slices:
     """Follows the output back through every move and concatenation, however they are nested."""
     if not isinstance(output, Call) or not output.is_float:
         return Slices({}, frozenset(), ())
     calls = postorder([output], lambda call: call.inputs if _only_moves(call) else [])
-    chances = [call for call in calls if call.op in _PROBABILITIES]
+    chances = [call for call in calls if call.op in PROBABILITIES]
     has_joins = any(call.op is aten.cat.default for call in calls)
     pieces = _pieces(output, calls) if has_joins else []
     parts, probabilities = {}, set()
     for number, (source, mask) in enumerate(pieces, 1):
         parts[name := f"part {number}, from {source.origin}"] = mask
         probabilities |= {name} if source in chances else set()
-    if all(call in chances or _only_moves(call) for call in calls):
-        probabilities.add("")
+    mix = mix_of_probabilities(output, states := states or {})
+    mixed = [call for call in mix if call.op in PROBABILITIES]
+    if mixed and all(call in mixed or call in states or _averages(call) for call in mix):
+        chances, probabilities = mixed, probabilities | {""}
     return Slices(parts, frozenset(probabilities), tuple(map(_logits, chances)))
 
 

@@ -10,6 +10,7 @@ from ethosc.errors import CompileError
 from ethosc.graph.model import Model
 from ethosc.graph.signature import Signature
 from ethosc.ir import INT8, INT16
+from ethosc.metrics import GAP
 from ethosc.quantize import moves
 from ethosc.quantize.blame import blame
 from ethosc.quantize.calibration.histogram import affordable_headroom
@@ -87,15 +88,18 @@ def _better(evaluator: Evaluator, candidate: Candidate, other: Candidate) -> Can
 
 def _with_headroom(candidate: Candidate, evaluator: Evaluator) -> Candidate:
     """With the headroom that suits the candidate, now that its types are chosen."""
-    if not candidate.headroom:
+    if not (candidate.statistics and (headroom := candidate.headroom)):
         return candidate
-    if (share := _affordable(candidate, evaluator)) < 1:
-        # Beside a massive activation, even int16 has no levels to spare.
-        tight = replace(candidate, headroom={INT8: candidate.headroom[INT8]})
+    seen = candidate.statistics.histograms
+    wide = (call for call, quant in candidate.quants.items() if quant.dtype is INT16)
+    if _affordable(candidate, evaluator) < 1 and any(seen[x].has_rare_peaks(GAP) for x in wide):
+        # Beside a massive activation, even int16 may have no levels to spare.
+        tight = replace(candidate, headroom={**headroom, INT16: 0})
         if evaluator.score(tight).db > evaluator.score(candidate).db + MARGIN_DB:
-            return tight
+            candidate = tight
     # Once int16 has removed most of the noise, a clipped value would stand out from what is left.
-    return replace(candidate, headroom={INT8: max(share, candidate.headroom[INT8]), INT16: 1})
+    share = max(_affordable(candidate, evaluator), headroom[INT8])
+    return replace(candidate, headroom={**candidate.headroom, INT8: share})
 
 
 def _affordable(candidate: Candidate, evaluator: Evaluator) -> float:
@@ -113,7 +117,7 @@ def _calibrated(
     """With every method that costs no cycles, if the outputs measure better with it."""
 
     def observed(model: Model) -> Candidate:
-        statistics = Statistics(model, fit)
+        statistics = Statistics(model, fit, signature.state)
         dtypes = config.dtypes(statistics.structure, signature)
         return Candidate(model, nearest_weights(model), statistics, dtypes, clip=len(fit) > 1)
 
@@ -189,5 +193,6 @@ def _require_goal(
     message = f"{goal} cannot be reached: {means}, {best}."
     noise = estimate_noise(candidate, signature, samples, in_detail=False)
     if loss := next(blame(noise, candidate, signature, wide_edges=limits.wide_edges), None):
-        message += f" Of what is left, {loss.origin} loses most, and {loss.advice}."
+        advice = "" if "--min-sqnr" in loss.advice else f", and {loss.advice}"
+        message += f" Of what is left, {loss.origin} loses most{advice}."
     raise CompileError(message)

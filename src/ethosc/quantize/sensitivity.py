@@ -26,7 +26,7 @@ from ethosc.metrics import DORMANT, GAP, MIN_SAMPLES, columns_of, faint_slice
 from ethosc.quantize.calibration.samples import MIN_SAMPLES as MIN_PROBES
 from ethosc.quantize.calibration.samples import Inputs, Samples
 from ethosc.quantize.candidate import Candidate
-from ethosc.quantize.methods.bias_correction import usual_inputs
+from ethosc.quantize.methods.gptq import measure_inputs
 from ethosc.quantize.methods.rounding import own_layers
 from ethosc.quantize.objective import most_logit_power
 from ethosc.quantize.outputs import WHOLE, Slices, slices_of_results, unknown_calls
@@ -96,7 +96,7 @@ def estimate_noise(
 
     random, passes = torch.Generator().manual_seed(0), min(MIN_PROBES, len(samples))
     own = [layer.call for layer in own_layers(ends) if len(samples) > 1]
-    means = usual_inputs(ends, samples, own)
+    moments = measure_inputs(ends, samples, own, covariance=False)
     for index, inputs in enumerate(samples[:passes]):
         probes = {
             end: (torch.randint(2, end.shape, generator=random) * 2 - 1)
@@ -107,8 +107,8 @@ def estimate_noise(
         for key, gradient in gradients.items():
             if isinstance(key, Layer):
                 gradient = key.by_output(gradient)
-                if key.call in means and key.call in gradients:
-                    gradient = _centred(key, gradient, gradients[key.call], means[key.call])
+                if key.call in moments and key.call in gradients:
+                    gradient = _centred(key, gradient, gradients[key.call], moments[key.call].mean)
                 _add_weights(noise, candidate, key, gradient.square())
             elif key in quants:
                 _add_rounding(noise, key, computed[key].detach().float(), gradient, quants[key])
@@ -119,7 +119,7 @@ def _centred(layer: Layer, of_weights: Tensor, of_result: Tensor, mean: Tensor) 
     """The gradient of the weights, without the part that comes from the layer's `mean` input.
     Bias correction removes that part of their error."""
     of_bias = of_result.movedim(layer.output_axis, -1).reshape(-1, len(of_weights)).sum(0)
-    inputs = layer.by_input(mean)
+    inputs = layer.by_input(mean.nan_to_num(0, 0, 0))
     return of_weights - (inputs.movedim(0, -1) * of_bias).movedim(-1, 0)
 
 
@@ -147,7 +147,8 @@ def _importance(values: Tensor, slices: Slices, *, in_detail: bool) -> Tensor:
         not slices.is_state and "" not in slices.probabilities and len(values) >= MIN_SAMPLES
     )
     masks = {"": np.ones(power.shape, bool), **slices.parts}
-    masks |= faint_slice(power.numpy(), slices.parts.values()) if has_detail else {}
+    if has_detail:
+        masks |= faint_slice(power.numpy(), slices.parts.values(), has_zeros=not values.all())
     total = torch.zeros_like(values)
     for name, mask in masks.items():
         inside = torch.tensor(mask)

@@ -21,13 +21,14 @@ from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, postorder
 from ethosc.metrics import DORMANT
+from ethosc.quantize.outputs import AVERAGES
 
 Interval = tuple[float, float]
 
 _SQUASHES = (aten.sigmoid.default, aten.hardsigmoid.default, aten.tanh.default)
-_AVERAGES = (aten.mean.dim, aten.avg_pool1d.default, aten.avg_pool2d.default)
 # A value counts as having reached its bound within half a step of int8.
 _NEAR = 0.5 / (INT8.max - INT8.min)
+_SOFTMAXES = {aten.softmax.int: (0.0, 1.0), aten.log_softmax.int: (math.log(_NEAR), 0.0)}
 # Functions are tried at these values, which are densest near zero.
 _GRID = np.sinh(np.linspace(-12, 12, 4001))
 
@@ -37,26 +38,29 @@ def required_ranges(
     owners: Mapping[Call, Call],
     seen: Callable[[Call], Interval] | None = None,
     parameters: Mapping[Call, Tensor] | None = None,
+    probabilities: Iterable[Call] = (),
 ) -> dict[Call, Interval]:
     """For each of the `owners` of a range, the values that it must hold even if calibration has
     not `seen` them. A softmax is left out without `seen`, since its logits have no fixed scale.
 
-    A trainable model needs the present values of its `parameters`.
+    A trainable model needs the present values of its `parameters`. Any further `probabilities`
+    keep their bounds as outputs do.
     """
-    calls = postorder(structure.model.results, lambda call: _passed_on(call, structure))
+    results = [*structure.model.results, *probabilities]
+    calls = postorder(results, lambda call: _passed_on(call, structure))
     bounds: dict[Call, Interval] = {}
     logits: dict[Call, Interval] = {}
     for call in filter(lambda x: x.is_float and x.group is None, calls):
         source = structure.source.get(call)
         known = [bounds[x] for x in _passed_on(call, structure) if x in bounds]
-        if call.op is aten.softmax.int and seen and _can_decide(call, seen):
+        if call.op in _SOFTMAXES and seen and can_decide(call, seen):
             # Any class must be able to beat the highest score that was seen.
-            bounds[call] = 0.0, 1.0
+            bounds[call] = _SOFTMAXES[call.op]
             logits[call.inputs[0]] = 0.0, seen(call.inputs[0])[1] - math.log(_NEAR)
         elif source and known:
-            results = function_of(source, [call], parameters)(np.linspace(*known[0]))
-            if np.abs(results).max() <= np.abs(known[0]).max() or _is_straight(results[0]):
-                bounds[call] = results.min(), results.max()
+            (curve,) = function_of(source, [call], parameters)(np.linspace(*known[0]))
+            if np.abs(curve).max() <= np.abs(known[0]).max() or _is_straight(curve):
+                bounds[call] = curve.min(), curve.max()
         elif source and source.is_float and (found := _squashed(call, source, parameters)):
             bounds[call], logits[source] = found
         elif call.op is aten.mul.Tensor and len(known) == 2:
@@ -70,7 +74,7 @@ def required_ranges(
         if (owner := owners.get(call)) and owner.op != INPUT:
             required[owner] = _hull([ends, required.get(owner, (0, 0))])
 
-    needed = [x for x in structure.model.results if x in bounds or isinstance(x.group, Saturation)]
+    needed = [x for x in results if _is_open(x, bounds)]
     for call in postorder(
         needed, lambda x: _passed_on(x, structure) if _is_open(x, bounds) else []
     ):
@@ -113,14 +117,14 @@ def _passed_on(call: Call, structure: Structure) -> list[Call]:
         return call.inputs
     if call in structure.source:
         return [structure.source[call]]
-    passes = call.has(Trait.SELECTS | Trait.JOINS | Trait.SOFTMAX) or call.op in _AVERAGES
+    passes = call.has(Trait.SELECTS | Trait.JOINS | Trait.SOFTMAX) or call.op in AVERAGES
     passes |= call.op in (aten.clone.default, aten.mul.Tensor)
     return [x for x in call.inputs if x.is_float] if passes else []
 
 
 def _averaged(call: Call) -> list[Call]:
     """The tensors that must go as far as the call does, for it to get there."""
-    sums = call.op in (aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, *_AVERAGES)
+    sums = call.op in (aten.add.Tensor, aten.sub.Tensor, aten.sum.dim_IntList, *AVERAGES)
     passes = sums or call.has(Trait.SELECTS | Trait.JOINS | Trait.CLAMPS)
     return [x for x in call.inputs if x.is_float] if passes else []
 
@@ -137,8 +141,7 @@ def _squashed(
     if not np.isfinite(results).all() or (results[[0, -1]] != results[[1, -2]]).any():
         return None
     low, high = sorted(results[[0, -1]])
-    is_unit = any(x.has(Trait.CLAMPS) for x in steps) and -1 <= low < high <= 1
-    if not (is_unit or any(x.op in _SQUASHES for x in steps)):
+    if not (-1 <= low < high <= 1 or any(x.op in _SQUASHES for x in steps)):
         return None
     margin = _NEAR * (high - low)
     (inside,) = np.nonzero((results > low + margin) & (results < high - margin))
@@ -147,14 +150,14 @@ def _squashed(
     return (low, high), (_GRID[inside[0] - 1], _GRID[inside[-1] + 1])
 
 
-def _can_decide(softmax: Call, seen: Callable[[Call], Interval]) -> bool:
+def can_decide(softmax: Call, seen: Callable[[Call], Interval]) -> bool:
     """Whether any class can win outright. It cannot if the layers that make the scores are too weak
     for that, even when each of their inputs is at the end of its range that suits the class."""
     earlier = postorder(softmax.inputs, _averaged)
     if all(call.op == INPUT or _averaged(call) for call in earlier):
         # The scores are the model's own input, whose range is that of the user's data.
         return False
-    if seen(softmax)[1] > 0.5:
+    if softmax.op is aten.softmax.int and seen(softmax)[1] > 0.5:
         return True
     for call in earlier:
         if layer := Layer.of(call):

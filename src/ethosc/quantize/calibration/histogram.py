@@ -89,11 +89,10 @@ class Histogram:
     def is_constant(self) -> bool:
         return self.low >= self.high and not self.masked
 
-    @property
-    def has_rare_peaks(self) -> bool:
-        """Whether so few batches come near the greatest value that others may go far beyond it."""
+    def has_rare_peaks(self, factor: float) -> bool:
+        """Whether a few batches go `factor` times as far as all the others."""
         peaks = sorted((*self._peaks[0], *self._peaks[1]), reverse=True)
-        return self.batches > 2 * TAIL_BATCHES and peaks[0] > 2 * peaks[TAIL_BATCHES]
+        return self.batches > 2 * TAIL_BATCHES and peaks[0] > factor * peaks[TAIL_BATCHES]
 
     def choose(
         self, dtype: DType, *, clip: bool, headroom: float = 0.0, curve: Curve | None = None

@@ -25,6 +25,8 @@ Samples = Sequence[Inputs]
 MIN_SAMPLES, MAX_FIT = 8, 32
 # Samples are outliers if they are this rare, and reach this many times further than any other.
 OUTLIER_SHARE, OUTLIER_FACTOR = 0.05, 10
+# Loggers write these, with either sign, for a missing value: all nines, or the end of a type.
+_MARKERS = (*(10**n - 1 for n in range(2, 8)), 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)
 # What half a second of the evaluator pays for: this many calls, elements or weights.
 CALLS, ELEMENTS, WEIGHTS = 4e3, 1.3e7, 4e8
 
@@ -97,13 +99,14 @@ def draw(
     return CalibrationSet(spool.__getitem__, used, fit, fit[:probes], held_out, len(keys), outliers)
 
 
-def _extent(x: Tensor) -> tuple[float, float, float, bool]:
-    """The least, the median and the greatest value, and whether one value stands far apart from
-    all the others."""
+def _extent(x: Tensor) -> tuple[float, float, float, bool, bool]:
+    """The least, the median and the greatest value, whether one value stands far apart from all the
+    others, and whether all are whole numbers."""
     x = x.float()
     distance = (x - (median := x.median())).abs()
     far = x[distance >= distance.max() / OUTLIER_FACTOR]
-    return float(x.min()), float(median), float(x.max()), bool((far == far[:1]).all())
+    is_lone, is_whole = bool((far == far[:1]).all()), torch.equal(x, x.round())
+    return float(x.min()), float(median), float(x.max()), is_lone, is_whole
 
 
 def _outliers(extents: np.ndarray) -> Outliers:
@@ -111,18 +114,22 @@ def _outliers(extents: np.ndarray) -> Outliers:
     if len(extents) < MIN_SAMPLES or not extents.size:
         return Outliers()
     rare, dropped = np.zeros((2, len(extents)), bool)
-    for low, median, high, is_lone in extents.transpose(1, 2, 0):
+    for low, median, high, is_lone, is_whole in extents.transpose(1, 2, 0):
         centre = np.median(median)
         furthest = np.where(high - centre > centre - low, high, low)
         reach = np.abs(furthest - centre)
-        ranked = np.sort(reach)[::-1][: max(int(OUTLIER_SHARE * len(reach)), 1) + 1]
+        is_known = (is_lone > 0) & np.isin(np.abs(furthest), _MARKERS)
+        # The markers that everyone uses are outliers however often they come.
+        most = max(int(OUTLIER_SHARE * len(reach)), 1) + np.count_nonzero(is_known)
+        ranked = np.sort(reach)[::-1][: most + 1]
         gaps = np.flatnonzero((ranked[:-1] > OUTLIER_FACTOR * ranked[1:]) & (ranked[1:] > 0))
         if not len(gaps):
             continue
         usual = ranked[gaps[-1] + 1]
-        # A marker is a round number, or else the very same number each time.
+        # Any other marker is a whole number among fractions, or the very same number each time.
         _, which, counts = np.unique(furthest, return_inverse=True, return_counts=True)
-        is_marker = (is_lone > 0) & ((furthest == furthest.round()) | (counts[which] > 1))
+        is_round = (furthest == furthest.round()) & (is_whole.mean() < 0.5)
+        is_marker = is_known | ((is_lone > 0) & (is_round | (counts[which] > 1)))
         rare |= reach > usual
         dropped |= (reach > usual) & (is_marker | (reach > usual * INT16.max / GAP))
     if rare.mean() >= 0.5:

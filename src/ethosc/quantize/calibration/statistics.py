@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ethosc.graph.model import Call, Model, aten
 from ethosc.graph.qparams import QParams
 from ethosc.graph.saturation import Saturation
+from ethosc.graph.signature import State
 from ethosc.graph.structure import Structure
 from ethosc.graph.traits import Trait
 from ethosc.ir import INT8, INT16, DType
 from ethosc.quantize.calibration.bounds import Interval, function_of, holding, required_ranges
 from ethosc.quantize.calibration.histogram import Curve, Histogram
+from ethosc.quantize.calibration.samples import MIN_SAMPLES, Samples
+from ethosc.quantize.calibration.unseen import at_stated_ranges, in_events
+from ethosc.quantize.outputs import PROBABILITIES, states_of
 from ethosc.quantize.plan import plan, range_owners
 
 # A reciprocal that varies by less than this factor is precise enough in int8.
@@ -30,7 +36,8 @@ Headroom = Mapping[DType, float]
 class Statistics:
     """What a model's tensors held. Once made, it does not change."""
 
-    def __init__(self, model: Model, samples: Iterable[Sequence[Tensor]]) -> None:
+    def __init__(self, model: Model, samples: Samples, state: Sequence[State] = ()) -> None:
+        self._states, self._first = states_of(model, state), samples[:MIN_SAMPLES]
         self.structure = structure = Structure(model)
         self.owners = range_owners(structure)
         self.specs = {
@@ -82,12 +89,27 @@ class Statistics:
             for histogram, values in steps.items():
                 histogram.observe(torch.cat(values))
         self._required: dict[Histogram, list[float]] = {}
-        for call, ends in required_ranges(self.structure, self.owners, self.seen).items():
+        for call, ends in self._unseen():
             if call in self.histograms:
                 self._required.setdefault(self.histograms[call], []).extend(ends)
 
+    def _unseen(self) -> Iterator[tuple[Call, Iterable[float]]]:
+        """Values that a call's range must hold, though no sample reached them."""
+        model, samples = self.structure.model, self._first
+        events = list(in_events(model, self._states, samples, self.seen))
+        fired = [call for call, _ in events if call.op in PROBABILITIES]
+        yield from required_ranges(self.structure, self.owners, self.seen, None, fired).items()
+        for call, value in itertools.chain(events, at_stated_ranges(model, samples, self.seen)):
+            if call in self.specs and call not in self._products:
+                (histogram := Histogram(self.specs[call].margin)).observe(value)
+                yield call, (histogram.low, histogram.high) if histogram.batches else ()
+
     def seen(self, call: Call) -> Interval:
-        """The least and the greatest value in the range that the call is stored in."""
+        """The least and the greatest value in the range that the call is stored in. For a step
+        within a table, they follow from what the table reads."""
+        if call not in self.owners and (source := self.structure.source.get(call)):
+            values = function_of(source, [call])(np.linspace(*self.seen(source)))
+            return values.min(), values.max()
         seen = self.histograms.get(self.owners.get(call, call))
         return (seen.low, seen.high) if seen and seen.low <= seen.high else (0.0, 0.0)
 

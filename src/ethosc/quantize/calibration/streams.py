@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from ethosc.data.spool import Spool
 from ethosc.graph.saturation import Ranges
 from ethosc.graph.signature import Signature, State
+from ethosc.ir import INT16
 from ethosc.metrics import GAP, decibels
 from ethosc.quantize.calibration.samples import MAX_FIT, MIN_SAMPLES, CalibrationSet, Inputs
 
@@ -62,9 +63,11 @@ def play(
     probes: int,
     *,
     settle: bool,
+    stated: Container[int] = (),
 ) -> Stream:
     """`given` holds the samples in order. Those of the result hold their state too, and are kept
-    in `spool`. A model that came quantized has its ranges already, and need not `settle`."""
+    in `spool`. A model that came quantized has its ranges already, and need not `settle`.
+    The inputs at the `stated` positions have a range from the user, and so cannot outgrow it."""
     player = _Player(run, signature, spool, HORIZON * max(probes, 2))
     player.record(played(run, signature, map(given.samples, given.used)))
     count, unsettled = player.count, []
@@ -76,7 +79,9 @@ def play(
         player.saturate(signature.state)
         if unsettled := player.settle(count):
             player.saturate(unsettled)
-            unsettled = [tie for tie in unsettled if tie not in player.bounds]
+            unsettled = [
+                tie for tie in unsettled if tie not in player.bounds and tie.input not in stated
+            ]
         # No range holds a state that grows for ever, so it keeps the one that the data gives.
         player.count = count if unsettled else player.count
 
@@ -102,15 +107,17 @@ class _Player:
         self.run, self.signature, self.spool, self.horizon = run, signature, spool, horizon
         self.count = 0
         self.bounds: dict[State, float] = {}
-        self._peaks = {tie: torch.zeros(()) for tie in signature.state}
+        self._spans: dict[State, Tensor] = {}
+        """The least and the greatest value of each element so far, stacked."""
 
     def record(self, calls: Iterable[Inputs]) -> None:
         for inputs in calls:
             self.spool.append(inputs)
             self.count += 1
-            for tie, peak in self._peaks.items():
-                size = inputs[tie.input].float().abs().nan_to_num(0, 0, 0)
-                self._peaks[tie] = torch.maximum(peak, size)
+            for tie in self.signature.state:
+                x = inputs[tie.input].float().nan_to_num(0, 0, 0)
+                low, high = self._spans.get(tie, (x, x))
+                self._spans[tie] = torch.stack([low.minimum(x), high.maximum(x)])
 
     def is_one_stream(self) -> bool:
         """Shuffled samples are not, and neither are calls that count positions in an integer."""
@@ -125,9 +132,10 @@ class _Player:
     def settle(self, given: int) -> list[State]:
         """Plays the `given` calls again and again, and returns the states that keep growing.
 
-        A state has settled when it is the same as at that place in the data half as long ago.
+        A state has settled when each element is the same as at that place in the data half as long
+        ago. That is measured against how far the element has moved, so an offset hides no drift.
         """
-        inputs, peaks = self.spool[self.count - 1], dict(self._peaks)
+        inputs, spans = self.spool[self.count - 1], dict(self._spans)
         moving = free = [tie for tie in self.signature.state if tie not in self.bounds]
         for step in range(given, given + self.horizon):
             try:
@@ -139,12 +147,17 @@ class _Player:
             if not all(inputs[tie.input].isfinite().all() for tie in self.signature.state):
                 break
             earlier = self.spool[step // given // 2 * given + step % given]
-            if not (moving := _differing(inputs, earlier, free)):
+            changes = ((tie, (inputs[tie.input] - earlier[tie.input]).abs()) for tie in free)
+            if not (moving := [tie for tie, x in changes if self._matters(tie, x)]):
                 break
             self.record([inputs])
-        return [
-            tie for tie in moving if self._peaks[tie].max() > (1 + TOLERANCE) * peaks[tie].max()
-        ]
+        growth = {tie: (self._spans[tie] - spans[tie]).abs().sum(0) for tie in moving}
+        return [tie for tie in moving if self._matters(tie, growth[tie])]
+
+    def _matters(self, tie: State, change: Tensor) -> bool:
+        """Whether any element's change is a fair share of its span, and one that int16 shows."""
+        low, high = span = self._spans[tie]
+        return bool((change > (TOLERANCE * (high - low)).clamp(span.abs().max() / INT16.max)).any())
 
     def saturate(self, ties: Sequence[State]) -> None:
         """Bounds each state in which a few elements go much further than is of any use, as a cell
@@ -152,7 +165,7 @@ class _Player:
         ends = {tie.output for tie in self.signature.state}
         seen = [i for i, spec in enumerate(self.signature.results) if spec.dtype and i not in ends]
         for tie in ties if seen else ():
-            peaks = self._peaks[tie]
+            peaks = self._spans[tie].abs().amax(0)
             usual, highest = float(peaks[peaks > 0].median().nan_to_num(0)), float(peaks.max())
             if not 0 < GAP * usual < highest:
                 continue

@@ -33,18 +33,15 @@ def with_corrected_bias(layer: Layer, weights: Weights, mean: torch.Tensor) -> W
     return replace(weights, bias=(layer.bias.float() - drift.nan_to_num(0, 0, 0)).numpy())
 
 
-def usual_inputs(model: Model, samples: Samples, calls: Sequence[Call]) -> dict[Call, torch.Tensor]:
-    """The mean input of each of these layers, less what only a few samples put there. A bias that
-    corrected for one token's massive activation would add an error to every other token."""
-    found = measure_inputs(model, samples, calls, covariance=False)
-    return {x: torch.from_numpy(_credible_mean(torch.stack(found[x].means).numpy())) for x in calls}
-
-
 def correct_for_weights(candidate: Candidate, samples: Samples) -> Candidate:
+    """What only a few samples add to a mean is left out. A bias that corrected for one token's
+    massive activation would add an error to every other token."""
     calls = [x.call for x in own_layers(candidate.model) if x.call in candidate.weights]
-    means = usual_inputs(candidate.model, samples, calls)
-    corrected = {x: with_corrected_bias(Layer(x), candidate.weights[x], means[x]) for x in calls}
-    return replace(candidate, weights={**candidate.weights, **corrected})
+    weights = dict(candidate.weights)
+    for call, moments in measure_inputs(candidate.model, samples, calls, covariance=False).items():
+        mean = torch.from_numpy(_credible_mean(torch.stack(moments.means).numpy()))
+        weights[call] = with_corrected_bias(Layer(call), weights[call], mean)
+    return replace(candidate, weights=weights)
 
 
 def correct_for_inputs(candidate: Candidate, probes: Samples, evaluator: Evaluator) -> Candidate:

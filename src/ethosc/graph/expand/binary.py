@@ -25,7 +25,7 @@ def _is_negative(x: Any) -> Any:
 
 @expands(aten.atan2.default, aten.arctan2.default)
 def _atan2(op: Any, y: Any, x: Any) -> Any:
-    """On the unit circle, |y| - |x| gives the angle within a quadrant, and is nowhere steep."""
+    # On the unit circle, |y| - |x| gives the angle within a quadrant, and is nowhere steep.
     if not _has_two_floats(y, x):
         return NotImplemented
     shape = tuple(torch.broadcast_shapes(y.shape, x.shape))

@@ -112,7 +112,7 @@ _VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor)
     aten.where.self,
 )  # fmt: skip
 def _each_part(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """These treat the two parts alike."""
+    # These ops treat the real and the imaginary part alike.
     if op is aten.resolve_conj.default:
         return pair_of(args[0])
     pads = op in (aten.pad.default, aten.constant_pad_nd.default)

@@ -31,7 +31,8 @@ def _prod(op: Any, x: Call, dim: int | None = None, keepdim: bool = False, **kwa
 
 @expands(aten.cumprod.default)
 def _cumprod(op: Any, x: Call, dim: int, *, dtype: Any = None) -> Any:
-    """Of floats. Each step doubles the run of elements that every product holds."""
+    """Floats only."""
+    # Each step doubles the number of elements that every product holds.
     if not x.is_float or dtype not in (None, x.dtype):
         return NotImplemented
     size, reach = x.shape[dim] if x.ndim else 1, 1

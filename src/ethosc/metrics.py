@@ -106,15 +106,18 @@ def faint_slice(
     """The positions along one axis whose values are `GAP` times smaller than the largest, and which
     a clear step sets apart from the others. `power` is each element's, summed over the samples.
 
-    It is no slice if the `parts` of a concatenation already set it apart. A few positions need a
-    step of the whole `GAP`. If the output `has_zeros`, as after a ReLU, they are only nearly dead.
+    It is no slice if the `parts` of a concatenation already set it apart. A few positions may be
+    weak channels. They count only if they are under an int8 step of the others, and never if the
+    output `has_zeros`, as after a ReLU.
     """
     best, found = 0.0, {}
     for axis, size in enumerate(() if columns_of(power.shape) else power.shape):
         each = power.sum(tuple(other for other in range(power.ndim) if other != axis))
         ranked = np.sort(each[each > 0])
         gaps, depths = ranked[1:] / ranked[:-1], ranked[-1:] / ranked[:-1]
-        is_lone = (gaps > GAP**2) & (depths < 10 ** (MAX_DB / 10)) & (not has_zeros)
+        is_lone = (
+            (gaps > np.iinfo(np.int8).max ** 2) & (depths < 10 ** (MAX_DB / 10)) & (not has_zeros)
+        )
         is_group = (gaps > GAP) & (depths > GAP**2)
         gaps *= np.where(np.arange(len(gaps)) < (size - 1) // MAX_COLUMNS, is_lone, is_group)
         if gaps.max(initial=0) > best:

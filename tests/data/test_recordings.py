@@ -115,6 +115,7 @@ SAVED = {
     "pandas with statistics below": pd.concat(
         [pd.DataFrame(READINGS), pd.DataFrame(READINGS).describe()]
     ).to_csv(),
+    "percentages": with_column("load", "25%"),
     "a counter": pd.DataFrame(READINGS, columns=list("xyz")).to_csv(index_label="sample_idx"),
     "rows that end in semicolons": BODY.replace("\n", ";\n"),
     "pandas without an index": pd.DataFrame(READINGS).to_csv(index=False),
@@ -283,12 +284,19 @@ def test_labels_follow_any_column_that_names_the_files(tmp_path, names, table):
     assert found == frames[:, 0].tolist() != [0, 1, 2]
 
 
-def test_an_id_that_repeats_may_be_the_label(tmp_path):
-    (path := tmp_path / "labels.csv").write_text("id,category_id\n0,1\n1,0\n2,1")
+@pytest.mark.parametrize(
+    "table", ["category_id,fold\n1,0\n0,0\n1,1", "speaker_id,digit\n4,1\n4,0\n5,1"]
+)
+def test_the_labels_are_told_from_other_numbers(tmp_path, table):
+    (path := tmp_path / "labels.csv").write_text(table)
     assert read(np.zeros((3, 3)), (1, 3), labels=path)[1] == [1, 0, 1]
-    path.write_text("category_id,fold\n1,0\n0,0\n1,1")
-    with pytest.raises(InputError, match="any of category_id, fold"):
-        read(np.zeros((3, 3)), (1, 3), labels=path)
+
+
+def test_numbers_after_the_labels_name_no_files(tmp_path):
+    for name in "012":
+        write_wav(tmp_path / "clips" / f"{name}.wav", PCM[:8, :1])
+    (path := tmp_path / "truth.csv").write_text("label,rank\n5,2\n6,0\n7,1")
+    assert read(tmp_path / "clips", (1, 8), labels=path)[1] == [5, 6, 7]
 
 
 def test_numbered_headings_above_whole_numbers_are_no_sample(tmp_path):
@@ -309,11 +317,12 @@ def test_the_tables_of_a_folder_are_matched_by_their_headings(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".csv", ".txt"])
 def test_labels_and_a_plot_beside_a_table_are_no_samples(tmp_path, suffix):
-    (tmp_path / f"X_test{suffix}").write_text(CLEAN)
+    for name in "X_test", "X_train":
+        (tmp_path / f"{name}{suffix}").write_text(CLEAN)
     (tmp_path / f"y_test{suffix}").write_text("y\n0\n1\n1\n2\n")
     if suffix == ".csv":
         Image.new("RGB", (4, 4)).save(tmp_path / "plot.png")
-    assert read(tmp_path, (1, 3))[0].tolist() == READINGS
+    assert read(tmp_path, (1, 3))[0].tolist() == READINGS * 2
 
 
 def test_names_that_match_no_file_are_not_taken_in_order(tmp_path):

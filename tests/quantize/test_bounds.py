@@ -9,6 +9,7 @@ from witness import Fn, samples_for, source_of, sqnr
 import ethosc
 from ethosc.ir import INT8
 from ethosc.quantize.calibration.statistics import Statistics
+from ethosc.quantize.outputs import slices_of
 from ethosc.report.verdict import verdicts
 from ethosc.runtime import LoadedModel
 
@@ -97,3 +98,11 @@ def test_the_layers_after_a_stated_range_hold_what_it_lets_in():
     result = ethosc.compile(model, samples, ranges={name: (-40, 40)})
     actual = [ethosc.simulate(result.pte, [8 * x.numpy()])[0] for (x,) in loud]
     assert sqnr(torch.stack([model(8 * x) for (x,) in loud]), np.stack(actual)) > 25
+
+
+@pytest.mark.parametrize("head", [lambda p: p.sum(1), lambda p: p / (1 - p + 1e-6)])
+def test_a_count_and_odds_keep_the_range_of_their_data(head):
+    samples = samples_for((1, 400), count=8, offset=-5)
+    graph = source_of(Fn(lambda x: head(x.sigmoid())), samples[0]).model
+    assert Statistics(graph, samples).quants({}, {}, clip=True)[graph.outputs[0]].high < 10
+    assert not slices_of(graph.outputs[0]).probabilities

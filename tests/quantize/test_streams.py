@@ -54,6 +54,16 @@ def test_neither_an_offset_nor_a_large_neighbour_hides_a_drift():
     assert last[0, 16:].mean() == pytest.approx(5, abs=0.03)
 
 
+def test_a_state_that_never_repeats_itself_is_not_said_to_grow():
+    samples = [(x, ZERO) for x in FRAMES[:100]]
+    mixing = 2 * torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 32**0.5
+    with streamed(
+        lambda x, state: (x - state, (x / 10 + state @ mixing).tanh()), samples
+    ) as stream:
+        assert len(stream.data.used) > 500
+        assert not stream.unsettled
+
+
 def test_a_state_that_forgets_quickly_is_hardly_played_on():
     with streamed(lambda x, old: (x + old, x), [(x, ZERO) for x in FRAMES[:50]]) as stream:
         assert len(stream.data.used) <= 52

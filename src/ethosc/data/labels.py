@@ -21,7 +21,8 @@ from ethosc.messages import Notes
 
 _CLASSES = "Labels are class numbers: the position of each class among the model's scores, from 0."
 _FILE_HEADING = re.compile(r".*(file|fname|path).*")
-_KEY_HEADING = re.compile(r"(.*[ _])?(id|key|image|img|clip)|name")
+_KEY_HEADING = re.compile(r"(.*[ _])?(id|key|(image|img|clip)(id)?)|name")
+_CATEGORY_HEADING = re.compile(r"category([ _]?id)?")
 
 
 @dataclass(frozen=True)
@@ -134,12 +135,12 @@ def open_labels(labels: Any, notes: Notes) -> Labels | None:
     except text_tables.NoNumbers as error:
         raise InputError(f"{error}. {_CLASSES}") from None
     tables.note_skipped(table, notes)
-    columns = [x for x in table.columns if tables.is_label(x)]
     numeric = [x for x in table.columns if x.is_numeric]
-    unnamed = [x for x in numeric if not _is_key(x)]
-    # An id that repeats, such as category_id, names no file and may be the label.
-    repeating = [x for x in numeric if len(set(x.first_cells)) < len(x.first_cells)]
-    columns = columns or [x for x in numeric if x in unnamed or x in repeating]
+    columns = (
+        [x for x in table.columns if tables.is_label(x)]
+        or [x for x in numeric if any(map(_CATEGORY_HEADING.fullmatch, x.headings))]
+        or [x for x in numeric if not _is_key(x)]
+    )
     if not (columns := [x for x in columns if x.is_numeric] or columns):
         names = ", ".join(x.name for x in table.columns[:8])
         raise InputError(f"{path} has no column of labels, only {names}. {_CLASSES}")
@@ -149,7 +150,12 @@ def open_labels(labels: Any, notes: Notes) -> Labels | None:
     if len(columns) > 1 and table.count > 1:
         names = ", ".join(x.name for x in columns[:8])
         raise InputError(f"any of {names} in {path} could be the labels. Head just one label.")
-    others = [x for x in table.columns if x not in columns]
+    # Under any other heading, numbers may name the files only if they come before the labels.
+    others = [
+        x
+        for x in table.columns
+        if x not in columns and (not x.is_numeric or _is_key(x) or x.index < columns[0].index)
+    ]
     keys = [_Key(x, [row.at(x.index) for row in table.rows()]) for x in others]
     return Labels(table.numbers(columns).ravel(), keys)
 

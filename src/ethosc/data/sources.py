@@ -160,9 +160,9 @@ def _commonest_kind(folder: Path, paths: list[Path]) -> list[Path]:
     votes = {kind: len(files) / (2.5 if kind == "tables" else 1) for kind, files in kinds.items()}
     # Text beside other data is more often a README or a licence, so it is the last resort.
     texts = [path for path in paths if path.suffix.lower() == ".txt"]
-    if len(kinds["images"]) == 1 and sum(map(len, kinds.values())) > 1:
-        # One picture is too little to be the data, so beside other files it is a plot or a cover.
-        votes["images"] = 0
+    if len(kinds["images"]) == 1:
+        # A single picture is more often a plot or a cover than the data.
+        votes["images"] = 0.5
     first, second = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
     if not votes[first]:
         if texts:

@@ -23,7 +23,7 @@ _POSITION = re.compile(
 # These may also name a reading, such as a temperature or a reaction time.
 _PERHAPS_POSITION = re.compile(
     rf"(t|ts|n|m?s|secs?|step|seq|epoch|millis|micros|ticks?){_UNIT}|.*(time|elapsed).*"
-    r"|(sample|frame|row)?[ _]?(idx|index|no|nr|num|number|counter)?\.?"
+    r"|(sample|frame|row)([ _]?(idx|index|no|nr|num|number))?|idx|counter"
 )
 
 

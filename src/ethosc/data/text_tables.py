@@ -203,8 +203,8 @@ def _separator(text: str) -> str:
     """A comma or a space may be part of a value, so either must leave more numbers than none."""
     lines = [x for x in text[: 1 << 19].splitlines() if re.match(r"[^#\d]*\d", x)]
     lines = [_unbracketed(x).strip(" ") for x in lines[:_SAMPLE_ROWS]]
-    # A semicolon at the end of a row separates nothing.
-    lines = [line.rstrip(";") for line in lines]
+    # Some loggers end each row of commas with a semicolon. A single comma may be a decimal one.
+    lines = [line.removesuffix(";") if line.count(",") > 1 else line for line in lines]
     for mark in "\t;|":
         if 2 * sum(mark in line for line in lines) > len(lines):
             return mark
@@ -288,7 +288,7 @@ def _is_footer(
     """Whether the last row, which holds so many `numbers`, is a remark or a total."""
     if not numbers:
         return len(row.cells) < width or " " in row.cells[0] or bool(_TOTAL.fullmatch(row.cells[0]))
-    if not _TOTAL.fullmatch(row.cells[0]):
+    if not _TOTAL.fullmatch(row.cells[0]) or row.cells[0][-1:] == first[0].cells[0][-1:] == "%":
         return False
     words = [x.cells[0] for x in first if x.line < row.line and x.cells[0][:1].isalpha()]
     if not first[0].cells[0][:1].isalpha() and all(map(_TOTAL.fullmatch, words)):

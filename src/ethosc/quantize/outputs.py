@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,12 +56,12 @@ def states_of(model: Model, state: Iterable[State]) -> dict[Call, Call]:
     return {old: new for old, new in pairs if isinstance(new, Call)}
 
 
-def mix_of_probabilities(output: Call, states: Mapping[Call, Call]) -> list[Call]:
-    """If the output is computed from probabilities alone, perhaps through a state: those
-    probabilities and every step after them, in order. Otherwise the list is empty."""
+def when_certain(output: Call, states: Mapping[Call, Call]) -> dict[Call, Tensor]:
+    """If the output pools, averages or smooths probabilities: the values from those to the output,
+    when all are 1. For any other output there are none, and so too for a count, which passes 1."""
 
     def read(call: Call) -> list[Call]:
-        return [] if call.op in PROBABILITIES or call.has(Trait.WEIGHTED) else call.inputs
+        return call.inputs if _averages(call) else []
 
     ends = [output]
     while True:
@@ -68,17 +69,31 @@ def mix_of_probabilities(output: Call, states: Mapping[Call, Call]) -> list[Call
         if not (updates := [states[x] for x in calls if x in states and states[x] not in calls]):
             break
         ends += updates
-    sources = (call for call in calls if not read(call))
-    return calls if all(x.op in PROBABILITIES or x in states for x in sources) else []
+    sources = [call for call in calls if not read(call) and call not in states]
+    if not sources or any(x.op not in PROBABILITIES or not x.numel() for x in sources):
+        return {}
+    # Beside a sigmoid, a softmax is the weights of attention pooling.
+    attends = any(x.op is not aten.softmax.int for x in sources)
+    values: dict[Call, Tensor] = {}
+    for call in calls:
+        if read(call):
+            values[call] = call.compute(values.__getitem__)
+        elif attends and call.op is aten.softmax.int:
+            values[call] = torch.ones(call.shape).softmax(call.args[1])
+        else:
+            values[call] = torch.ones(call.shape)
+    peaks = (float(values[x].max()) if x.numel() else 0 for x in ends)
+    return values if all(math.isclose(x, 1, rel_tol=1e-5) for x in peaks) else {}
 
 
 def _averages(call: Call) -> bool:
-    """Whether the call pools or weighs its inputs, with no constant outside 0 to 1."""
-    if call.op in (aten.add.Tensor, aten.mul.Tensor):
-        constants = [torch.as_tensor(x) for x in call.args if not isinstance(x, Call)]
-        return all(call.op is aten.mul.Tensor and 0 <= x.min() <= x.max() <= 1 for x in constants)
-    pools = call.op in (aten.sum.dim_IntList, *AVERAGES) or call.has(Trait.SELECTS)
-    return pools or _only_moves(call)
+    """Whether the call only pools, weighs or moves its inputs, which are all floats."""
+    if not all(x.is_float for x in call.inputs):
+        return False
+    if call.op is aten.add.Tensor:
+        return all(isinstance(x, Call) for x in call.args)
+    pools = call.op in (aten.sum.dim_IntList, aten.mul.Tensor, aten.maximum.default, *AVERAGES)
+    return pools or call.has(Trait.SELECTS) or _only_moves(call)
 
 
 def slices_of(output: Any, states: Mapping[Call, Call] | None = None) -> Slices:
@@ -93,10 +108,10 @@ def slices_of(output: Any, states: Mapping[Call, Call] | None = None) -> Slices:
     for number, (source, mask) in enumerate(pieces, 1):
         parts[name := f"part {number}, from {source.origin}"] = mask
         probabilities |= {name} if source in chances else set()
-    mix = mix_of_probabilities(output, states := states or {})
-    mixed = [call for call in mix if call.op in PROBABILITIES]
-    if mixed and all(call in mixed or call in states or _averages(call) for call in mix):
-        chances, probabilities = mixed, probabilities | {""}
+    if all(call in chances or _only_moves(call) for call in calls):
+        probabilities.add("")
+    elif averaged := [x for x in when_certain(output, states or {}) if x.op in PROBABILITIES]:
+        chances, probabilities = averaged, probabilities | {""}
     return Slices(parts, frozenset(probabilities), tuple(map(_logits, chances)))
 
 

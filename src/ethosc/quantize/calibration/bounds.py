@@ -134,14 +134,16 @@ def _squashed(
 ) -> tuple[Interval, Interval] | None:
     """If a function of one tensor levels off on both sides: its bounds, and where it reaches them.
 
-    A clamp far from zero is more often a guard than a scale, so it does not count.
+    A clamp far from zero is more often a guard than a scale, so it does not count. Nor does the
+    bound that only a guard gives a division, as in the odds p / (1 - p + eps).
     """
     steps = postorder([call], lambda each: [x for x in each.inputs if x is not source])
     (results,) = function_of(source, [call], parameters)(_GRID)
     if not np.isfinite(results).all() or (results[[0, -1]] != results[[1, -2]]).any():
         return None
     low, high = sorted(results[[0, -1]])
-    if not (-1 <= low < high <= 1 or any(x.op in _SQUASHES for x in steps)):
+    divides = any(x.has(Trait.INVERTS) or x.op is aten.div.Tensor for x in steps)
+    if not (-1 <= low < high <= 1 or (any(x.op in _SQUASHES for x in steps) and not divides)):
         return None
     margin = _NEAR * (high - low)
     (inside,) = np.nonzero((results > low + margin) & (results < high - margin))

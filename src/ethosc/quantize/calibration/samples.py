@@ -25,8 +25,8 @@ Samples = Sequence[Inputs]
 MIN_SAMPLES, MAX_FIT = 8, 32
 # Samples are outliers if they are this rare, and reach this many times further than any other.
 OUTLIER_SHARE, OUTLIER_FACTOR = 0.05, 10
-# Loggers write these, with either sign, for a missing value: all nines, or the end of a type.
-_MARKERS = (*(10**n - 1 for n in range(2, 8)), 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)
+# Loggers write these for a missing value: all nines, or the end of an integer type.
+_MARKERS = (-999, -9999, -99999, 9999, 99999, -32768, -32767, 32767, 65535)
 # What half a second of the evaluator pays for: this many calls, elements or weights.
 CALLS, ELEMENTS, WEIGHTS = 4e3, 1.3e7, 4e8
 
@@ -118,7 +118,7 @@ def _outliers(extents: np.ndarray) -> Outliers:
         centre = np.median(median)
         furthest = np.where(high - centre > centre - low, high, low)
         reach = np.abs(furthest - centre)
-        is_known = (is_lone > 0) & np.isin(np.abs(furthest), _MARKERS)
+        is_known = (is_lone > 0) & np.isin(furthest, _MARKERS)
         # The markers that everyone uses are outliers however often they come.
         most = max(int(OUTLIER_SHARE * len(reach)), 1) + np.count_nonzero(is_known)
         ranked = np.sort(reach)[::-1][: most + 1]

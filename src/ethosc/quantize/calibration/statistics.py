@@ -6,7 +6,6 @@ import copy
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,7 +95,7 @@ class Statistics:
     def _unseen(self) -> Iterator[tuple[Call, Iterable[float]]]:
         """Values that a call's range must hold, though no sample reached them."""
         model, samples = self.structure.model, self._first
-        events = list(in_events(model, self._states, samples, self.seen))
+        events = list(in_events(model, self._states, self.seen))
         fired = [call for call, _ in events if call.op in PROBABILITIES]
         yield from required_ranges(self.structure, self.owners, self.seen, None, fired).items()
         for call, value in itertools.chain(events, at_stated_ranges(model, samples, self.seen)):
@@ -105,11 +104,7 @@ class Statistics:
                 yield call, (histogram.low, histogram.high) if histogram.batches else ()
 
     def seen(self, call: Call) -> Interval:
-        """The least and the greatest value in the range that the call is stored in. For a step
-        within a table, they follow from what the table reads."""
-        if call not in self.owners and (source := self.structure.source.get(call)):
-            values = function_of(source, [call])(np.linspace(*self.seen(source)))
-            return values.min(), values.max()
+        """The least and the greatest value in the range that the call is stored in."""
         seen = self.histograms.get(self.owners.get(call, call))
         return (seen.low, seen.high) if seen and seen.low <= seen.high else (0.0, 0.0)
 

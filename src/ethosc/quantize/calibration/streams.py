@@ -151,8 +151,11 @@ class _Player:
             if not (moving := [tie for tie, x in changes if self._matters(tie, x)]):
                 break
             self.record([inputs])
-        growth = {tie: (self._spans[tie] - spans[tie]).abs().sum(0) for tie in moving}
-        return [tie for tie in moving if self._matters(tie, growth[tie])]
+        return [
+            tie
+            for tie in moving
+            if self._spans[tie].abs().max() > (1 + TOLERANCE) * spans[tie].abs().max()
+        ]
 
     def _matters(self, tie: State, change: Tensor) -> bool:
         """Whether any element's change is a fair share of its span, and one that int16 shows."""

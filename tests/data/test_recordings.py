@@ -116,6 +116,7 @@ SAVED = {
         [pd.DataFrame(READINGS), pd.DataFrame(READINGS).describe()]
     ).to_csv(),
     "percentages": with_column("load", "25%"),
+    "frame times": pd.DataFrame(READINGS, columns=list("xyz")).to_csv(index_label="Frame (ms)"),
     "a counter": pd.DataFrame(READINGS, columns=list("xyz")).to_csv(index_label="sample_idx"),
     "rows that end in semicolons": BODY.replace("\n", ";\n"),
     "pandas without an index": pd.DataFrame(READINGS).to_csv(index=False),

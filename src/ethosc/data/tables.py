@@ -22,8 +22,8 @@ _POSITION = re.compile(
 )
 # These may also name a reading, such as a temperature or a reaction time.
 _PERHAPS_POSITION = re.compile(
-    rf"(t|ts|n|m?s|secs?|step|seq|epoch|millis|micros|ticks?){_UNIT}|.*(time|elapsed).*"
-    r"|(sample|frame|row)([ _]?(idx|index|no|nr|num|number))?|idx|counter"
+    rf"(t|ts|n|m?s|secs?|sample|frame|step|seq|epoch|millis|micros|ticks?){_UNIT}|.*(time|elapsed).*"
+    r"|(sample|frame|row)[ _]?(idx|index|no|nr|num|number)|idx|counter"
 )
 
 

@@ -192,8 +192,7 @@ class Meter:
             wanted, given = (x.reshape(-1, classes).argmax(1) for x in (want, have))
             if label is not None and label.size == want.size:
                 rows = label.reshape(-1, classes)
-                is_one_hot = np.array_equal(rows, rows.argmax(1)[:, None] == np.arange(classes))
-                label = rows.argmax(1) if is_one_hot else None
+                label = rows.argmax(1) if is_one_hot(rows) else None
             self._add_answers(wanted, given, label, classes)
 
     def _add_answers(
@@ -303,6 +302,12 @@ class Meter:
             for name, at in (("first", 0), ("last", -1))
         )
         return replace(error, over_time=history, parts=(*error.parts, *ends))
+
+
+def is_one_hot(rows: Any) -> bool:
+    """Whether an array or a tensor is a matrix with a single 1 in each row, and zeros elsewhere."""
+    is_binary = rows.ndim == 2 and ((rows == 0) | (rows == 1)).all()
+    return bool(is_binary and (rows.sum(1) == 1).all())
 
 
 def _are_class_scores(shape: tuple[int, ...]) -> bool:

@@ -140,10 +140,9 @@ def validate(
         mean=mean,
         std=std,
     )
-    ties = {x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None}
-    pairs = dict[str | int, str | int](ties.items())
+    pairs = metadata.callers_state if metadata else {}
     if stream:
-        if not ties and not signature.own_state:
+        if not pairs and not signature.own_state:
             raise InputError("there is no state to feed back: compile the model with --state")
         signature = signature.with_state(pairs)
     if not (first := list(itertools.islice(samples, MAX_FIT))):

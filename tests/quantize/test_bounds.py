@@ -50,7 +50,7 @@ def test_the_event_reaches_its_float_value(head):
         quant = quants.get(call)
         return torch.tensor(quant.dequantize(quant.quantize(value))).float() if quant else value
 
-    assert quants[graph.inputs[0]].dtype is INT8
+    assert {quant.dtype for quant in quants.values()} == {INT8}
     (actual,) = graph.run([event], rounded)
     assert float(actual.flatten()[-1]) == pytest.approx(float(model(event).flatten()[-1]), rel=0.02)
 

@@ -34,27 +34,25 @@ def test_gptq_beats_the_nearest_levels_on_fresh_correlated_inputs():
     assert ours > plain + 5
 
 
-def test_a_corrected_bias_takes_up_the_mean_error_of_the_weights():
-    *fit, fresh = samples_for((16, 64), count=9, offset=10)
+def gain_of_bias_correction(fit, fresh):
     model, _ = linear(fit)
     plain = Candidate(model, nearest_weights(model))
     before, after = (
         sqnr(model.run(fresh)[0], x.in_float().run(fresh)[0])
         for x in (plain, correct_for_weights(plain, fit))
     )
-    assert after > before + 15
+    return after - before
+
+
+def test_a_corrected_bias_takes_up_the_mean_error_of_the_weights():
+    *fit, fresh = samples_for((16, 64), count=9, offset=10)
+    assert gain_of_bias_correction(fit, fresh) > 15
 
 
 def test_one_massive_sample_does_not_bias_the_others():
     *fit, fresh = samples_for((1, 64), count=17, offset=3)
     fit[0][0][0, 5] = 3000
-    model, _ = linear(fit)
-    plain = Candidate(model, nearest_weights(model))
-    before, after = (
-        sqnr(model.run(fresh)[0], x.in_float().run(fresh)[0])
-        for x in (plain, correct_for_weights(plain, fit))
-    )
-    assert after > before + 5
+    assert gain_of_bias_correction(fit, fresh) > 5
 
 
 def test_two_parts_hold_about_16_bits():

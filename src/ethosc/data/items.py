@@ -17,6 +17,7 @@ from ethosc.data.audio import Sound
 from ethosc.data.text_tables import TextTable
 from ethosc.errors import InputError
 from ethosc.messages import Notes, note, summary
+from ethosc.metrics import is_one_hot
 
 LABEL_KEYS = ("labels", "label", "y")
 _LABEL_KEY = re.compile(r"(.+[_ ])?(y|labels?|targets?|class(es)?)([_ ].+)?|y(train|test|val)")
@@ -89,12 +90,7 @@ def are_labels_for(inputs: Any, value: Any) -> bool:
         return looks_like_labels(value) and inputs.ndim > value.ndim
     if value.shape[1] == 1:
         return looks_like_labels(value[:, 0]) and inputs.shape != value.shape
-    return _is_one_hot(value) and not _is_one_hot(inputs)
-
-
-def _is_one_hot(array: Any) -> bool:
-    is_binary = array.ndim == 2 and ((array == 0) | (array == 1)).all()
-    return bool(is_binary and (array.sum(1) == 1).all())
+    return is_one_hot(value) and not is_one_hot(inputs)
 
 
 def split(item: Item, names: Sequence[str], notes: Notes) -> tuple[list[Any], Any]:

@@ -150,7 +150,7 @@ def open_labels(labels: Any, notes: Notes) -> Labels | None:
     if len(columns) > 1 and table.count > 1:
         names = ", ".join(x.name for x in columns[:8])
         raise InputError(f"any of {names} in {path} could be the labels. Head just one label.")
-    # Under any other heading, numbers may name the files only if they come before the labels.
+    # A column of numbers with an unknown heading may name the files only if it precedes the labels.
     others = [
         x
         for x in table.columns

@@ -158,14 +158,13 @@ def _commonest_kind(folder: Path, paths: list[Path]) -> list[Path]:
     kinds = {kind: [x for x in paths if x.suffix.lower() in ends] for kind, ends in _KINDS.items()}
     # Tables often only describe the rest, with one for each file and an index. So they count less.
     votes = {kind: len(files) / (2.5 if kind == "tables" else 1) for kind, files in kinds.items()}
-    # Text beside other data is more often a README or a licence, so it is the last resort.
-    texts = [path for path in paths if path.suffix.lower() == ".txt"]
     if len(kinds["images"]) == 1:
         # A single picture is more often a plot or a cover than the data.
         votes["images"] = 0.5
     first, second = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
     if not votes[first]:
-        if texts:
+        # Text beside other data is more often a README or a licence, so it is the last resort.
+        if texts := [path for path in paths if path.suffix.lower() == ".txt"]:
             return texts
         raise InputError(f"{folder} holds no .npy, .npz, .pt, .wav, .csv or image file")
     if votes[first] == votes[second] and second != "tables":

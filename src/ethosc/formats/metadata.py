@@ -101,6 +101,11 @@ class Metadata:
     ranges: tuple[tuple[str, float, float], ...] = ()
     """The name and the two ends of each input, output or state that is meant to saturate."""
 
+    @property
+    def callers_state(self) -> dict[str | int, str | int]:
+        """The inputs and outputs that `state=` tied, as that argument gives them."""
+        return {tie.input: tie.output for tie in self.state if tie.initial is None}
+
     def require_describes(self, payload: Payload) -> None:
         for ports, slots in ((self.inputs, payload.inputs), (self.outputs, payload.outputs)):
             if [math.prod(port.shape) for port in ports] != [slot.elements for slot in slots]:

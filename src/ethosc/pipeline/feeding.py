@@ -168,8 +168,8 @@ def reopened(
 ) -> tuple[Source, Signature, Iterator[Sample]]:
     """The model and its samples, prepared as they were for the compile that wrote `metadata`.
 
-    `as_camera_gives` needs the signature that is returned to make the inputs that are `taken` by
-    the compiled file.
+    `taken` describes the compiled file's inputs. To make those from a sample, pass the returned
+    signature to `as_camera_gives`.
     """
     given = InputFormat()
     if metadata:
@@ -182,12 +182,9 @@ def reopened(
     if own := Normalisation.of(mean, std):
         read_as = replace(given, pixels=None, normalisation=(own.mean, own.std))
     reader = reader_for(data, read_as, notes, labels)
-    # Data that cannot be read is reported here, and not taken for a lack of shapes.
+    # Unreadable data must raise here. During the import, its error would only cause a retry.
     reader.first(len(taken))
-    end_at = metadata.end_at if metadata else ()
-    ties: dict[Any, Any] = {
-        x.input: x.output for x in (metadata.state if metadata else ()) if x.initial is None
-    }
+    end_at, ties = (metadata.end_at, metadata.callers_state) if metadata else ((), {})
 
     def imported(example: Any) -> _Imported:
         said: Notes = []

@@ -57,8 +57,11 @@ def states_of(model: Model, state: Iterable[State]) -> dict[Call, Call]:
 
 
 def when_certain(output: Call, states: Mapping[Call, Call]) -> dict[Call, Tensor]:
-    """If the output pools, averages or smooths probabilities: the values from those to the output,
-    when all are 1. For any other output there are none, and so too for a count, which passes 1."""
+    """The value of each call between some probabilities and the output, when they are all 1.
+
+    The result is empty unless the output is then 1 too, as their average is and their sum is not.
+    `states` has the next value of each state, which is how smoothing is followed.
+    """
 
     def read(call: Call) -> list[Call]:
         return call.inputs if _averages(call) else []

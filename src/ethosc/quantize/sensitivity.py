@@ -179,7 +179,7 @@ def _add_weights(noise: Noise, candidate: Candidate, layer: Layer, reach: Tensor
 def _gradients(
     model: Model, quants: Mapping[Call, QParams], inputs: Inputs, probes: Mapping[Call, Tensor]
 ) -> tuple[dict[Call, Any], dict[Call | Layer, Tensor]]:
-    """The calls' values, and gradients: under a call its result's, under a layer its weights'."""
+    """Each call's value, and the gradients of results (by `Call`) and of weights (by `Layer`)."""
     values: dict[Call, Any] = {}
     wanted: dict[Call | Layer, Tensor] = {}
     with torch.inference_mode(False), torch.enable_grad():

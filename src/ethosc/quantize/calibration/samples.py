@@ -119,7 +119,7 @@ def _outliers(extents: np.ndarray) -> Outliers:
         furthest = np.where(high - centre > centre - low, high, low)
         reach = np.abs(furthest - centre)
         is_known = (is_lone > 0) & np.isin(furthest, _MARKERS)
-        # The markers that everyone uses are outliers however often they come.
+        # Samples with a well-known marker do not count toward `OUTLIER_SHARE`.
         most = max(int(OUTLIER_SHARE * len(reach)), 1) + np.count_nonzero(is_known)
         ranked = np.sort(reach)[::-1][: most + 1]
         gaps = np.flatnonzero((ranked[:-1] > OUTLIER_FACTOR * ranked[1:]) & (ranked[1:] > 0))

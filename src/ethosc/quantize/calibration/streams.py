@@ -158,7 +158,7 @@ class _Player:
         ]
 
     def _matters(self, tie: State, change: Tensor) -> bool:
-        """Whether any element's change is a fair share of its span, and one that int16 shows."""
+        """Whether any element changed by over `TOLERANCE` of its span, and by an int16 step."""
         low, high = span = self._spans[tie]
         return bool((change > (TOLERANCE * (high - low)).clamp(span.abs().max() / INT16.max)).any())
 
